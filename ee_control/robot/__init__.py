@@ -1,0 +1,1 @@
+"""Robot descriptions: the chain, and one reader per source."""

@@ -1,0 +1,122 @@
+"""The joints between two links, as an immutable value."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ee_control.robot.tree import Edge, Floats, Tree
+from ee_control.robot.urdf import read_urdf
+
+Transform = tuple[tuple[float, ...], ...]
+"""A ``(4, 4)`` homogeneous transform, as tuples so that a chain can be hashed."""
+
+
+class Segment(NamedTuple):
+    """One moving joint, with the fixed joints before it folded in."""
+
+    joint_in_previous: Transform
+    axis_in_joint: tuple[float, ...]
+    prismatic: bool
+    driver: int
+    """The joint's position is ``multiplier * q[driver] + offset``."""
+    multiplier: float
+    offset: float
+
+
+@dataclass(frozen=True)
+class Chain:
+    """The kinematic chain from a base link to a tip link. Make one with ``from_urdf``.
+
+    Attributes:
+        base, tip: The names of the two links.
+        joint_names: The N independent joints from base to tip. A mimic joint is replaced by the
+            joint that drives it.
+        lower, upper: Their limits in radians or metres, infinite where there is none.
+    """
+
+    base: str
+    tip: str
+    joint_names: tuple[str, ...]
+    lower: tuple[float, ...]
+    upper: tuple[float, ...]
+    _segments: tuple[Segment, ...] = field(repr=False)
+    _tip_in_last_joint: Transform = field(repr=False)
+
+    @classmethod
+    def from_urdf(cls, path: str | os.PathLike[str], tip: str, base: str | None = None) -> Chain:
+        """Read the chain from ``base`` (any link; by default the root) to ``tip``."""
+        return cut_chain(read_urdf(path), tip, base)
+
+
+def cut_chain(tree: Tree, tip: str, base: str | None) -> Chain:
+    base, route = _route(tree, tip, base)
+    names: list[str] = []
+    segments = []
+    since_last_joint: Any = np.eye(4)
+    for edge, downward in route:
+        joint = tree.read_joint(edge.joint)
+        if downward:
+            since_last_joint = since_last_joint @ joint.child_in_parent
+        if joint.kind != "fixed":
+            driver, multiplier, offset = tree.resolve_mimic(edge.joint)
+            if driver not in names:
+                names.append(driver)
+            # Seen from its child, a joint moves the parent the opposite way.
+            axis = tuple(x if downward else -x for x in joint.axis_in_child)
+            prismatic = joint.kind == "prismatic"
+            pivot_in_child = np.eye(4)
+            pivot_in_child[:3, 3] = joint.pivot_in_child
+            placement = _frozen(since_last_joint @ pivot_in_child)
+            segments.append(
+                Segment(placement, axis, prismatic, names.index(driver), multiplier, offset)
+            )
+            since_last_joint = np.linalg.inv(pivot_in_child)
+        if not downward:
+            since_last_joint = since_last_joint @ np.linalg.inv(joint.child_in_parent)
+    if not segments:
+        raise tree.error(f"No moving joint lies between base {base!r} and tip {tip!r}.")
+    drivers = [tree.read_joint(name) for name in names]
+    return Chain(
+        base,
+        tip,
+        tuple(names),
+        tuple(joint.lower for joint in drivers),
+        tuple(joint.upper for joint in drivers),
+        tuple(segments),
+        _frozen(since_last_joint),
+    )
+
+
+def with_joints(chain: Chain, limits: Mapping[str, tuple[float, float]]) -> Chain:
+    """The same chain over the joints of ``limits``, in their order and with those limits.
+
+    ``limits`` has all of the chain's joints, and may add some that do not move the tip.
+    """
+    names = tuple(limits)
+    lower, upper = zip(*limits.values())
+    segments = tuple(
+        segment._replace(driver=names.index(chain.joint_names[segment.driver]))
+        for segment in chain._segments
+    )
+    return replace(chain, joint_names=names, lower=lower, upper=upper, _segments=segments)
+
+
+def _route(tree: Tree, tip: str, base: str | None) -> tuple[str, list[tuple[Edge, bool]]]:
+    """The base's name, and the edges from it to the tip, each with "leads away from the root"."""
+    down = tree.path_from_root(tip, "tip")
+    root = down[0].parent if down else tip
+    base = root if base is None else base
+    up = tree.path_from_root(base, "base")
+    if (up[0].parent if up else base) != root:
+        raise tree.error(f"No joints connect base {base!r} to tip {tip!r}, whose root is {root!r}.")
+    shared = sum(a == b for a, b in zip(up, down))
+    return base, [(e, False) for e in reversed(up[shared:])] + [(e, True) for e in down[shared:]]
+
+
+def _frozen(transform: Floats) -> Transform:
+    return tuple(tuple(row) for row in transform.tolist())

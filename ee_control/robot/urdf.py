@@ -1,0 +1,160 @@
+"""Read the links and joints of a URDF file, and nothing else in it."""
+
+from __future__ import annotations
+
+import codecs
+import math
+import os
+from pathlib import Path
+from xml.etree.ElementTree import Element, TreeBuilder
+from xml.parsers import expat
+
+import numpy as np
+
+from ee_control.errors import RobotError, unknown_choice
+from ee_control.robot.tree import Edge, Floats, Joint, Mimic, Tree
+
+_JOINT_TYPES = ("revolute", "continuous", "prismatic", "fixed")
+_XACRO_ADVICE = "Expand the file with xacro first."
+
+
+def read_urdf(path: str | os.PathLike[str]) -> Tree:
+    if not isinstance(path, (str, os.PathLike)):
+        raise RobotError(f"The URDF path must be a str or a Path, not {type(path).__name__}.")
+    source = os.fspath(path)
+    robot = _parse_xml(source)
+    if robot.tag != "robot":
+        raise RobotError(f"{source}: The root element is <{robot.tag}>; a URDF's is <robot>.")
+    links = [link.get("name", "") for link in robot.findall("link")]
+    if not links:
+        advice = f" {_XACRO_ADVICE}" if any(e.tag.startswith("xacro:") for e in robot) else ""
+        raise RobotError(f"{source}: The robot has no <link>.{advice}")
+
+    # findall() sees direct children only, which keeps out the <joint> of a <transmission>.
+    elements = robot.findall("joint")
+    edges = [Edge(e.get("name", ""), _link(e, "parent"), _link(e, "child")) for e in elements]
+
+    def read_joint(name: str) -> Joint:
+        matches = [element for element in elements if element.get("name", "") == name]
+        try:
+            if len(matches) > 1:
+                raise ValueError(f"{len(matches)} joints have this name; it must be unique.")
+            return _joint(matches[0])
+        except ValueError as problem:
+            raise RobotError(f"{source}: Joint {name!r}: {problem}") from None
+
+    return Tree(source, links, edges, read_joint)
+
+
+def _parse_xml(source: str) -> Element:
+    try:
+        data = Path(source).expanduser().read_bytes()
+    except (OSError, ValueError) as problem:
+        raise RobotError(f"{source}: Cannot read the file: {problem}") from None
+
+    def refuse_entity(name: str, *_: object) -> None:
+        raise ValueError(f"it declares the entity {name!r}, and entities are not expanded")
+
+    # Bare expat, because ElementTree refuses the undeclared prefixes common in <gazebo> blocks.
+    builder = TreeBuilder()
+    parser = expat.ParserCreate()
+    parser.StartElementHandler = builder.start
+    parser.EndElementHandler = builder.end
+    parser.EntityDeclHandler = refuse_entity
+    try:
+        parser.Parse(_decode(data).lstrip(), True)
+    except (expat.ExpatError, ValueError) as problem:
+        raise RobotError(f"{source}: Cannot read the XML: {problem}.") from None
+    return builder.close()
+
+
+def _decode(data: bytes) -> str:
+    """Go by the bytes: editors change a file's encoding and leave its declaration as it was."""
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return data.decode("utf-16")
+    try:
+        return data.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        return data.decode("cp1252", errors="replace")
+
+
+def _link(joint: Element, role: str) -> str:
+    element = joint.find(role)
+    return "" if element is None else element.get("link", "")
+
+
+def _joint(element: Element) -> Joint:
+    joint_type = element.get("type", "")
+    if joint_type not in _JOINT_TYPES:
+        raise ValueError(unknown_choice("type", joint_type, _JOINT_TYPES))
+    origin = element.find("origin")
+    child_in_parent = np.eye(4)
+    child_in_parent[:3, :3] = _rpy_matrix(*_numbers(origin, "rpy", (0.0, 0.0, 0.0)))
+    child_in_parent[:3, 3] = _numbers(origin, "xyz", (0.0, 0.0, 0.0))
+    if joint_type == "fixed":
+        return Joint("fixed", child_in_parent)
+
+    axis = _numbers(element.find("axis"), "xyz", (1.0, 0.0, 0.0))
+    length = math.hypot(*axis)
+    if length == 0.0:
+        raise ValueError("<axis xyz> is zero; a moving joint needs a direction.")
+    lower, upper = (-math.inf, math.inf) if joint_type == "continuous" else _limits(element)
+    return Joint(
+        "prismatic" if joint_type == "prismatic" else "revolute",
+        child_in_parent,
+        tuple(component / length for component in axis),
+        lower,
+        upper,
+        _mimic(element.find("mimic")),
+    )
+
+
+def _limits(joint: Element) -> tuple[float, float]:
+    limit = joint.find("limit")
+    if limit is None:
+        raise ValueError(
+            f'a {joint.get("type")} joint needs <limit lower="..." upper="...">. '
+            'For a joint that turns freely, use type="continuous".'
+        )
+    (lower,) = _numbers(limit, "lower", (0.0,), also=-math.inf)
+    (upper,) = _numbers(limit, "upper", (0.0,), also=math.inf)
+    if lower > upper:
+        raise ValueError(f"<limit> has lower={lower} above upper={upper}.")
+    return lower, upper
+
+
+def _mimic(element: Element | None) -> Mimic | None:
+    if element is None:
+        return None
+    (multiplier,) = _numbers(element, "multiplier", (1.0,))
+    (offset,) = _numbers(element, "offset", (0.0,))
+    return Mimic(element.get("joint", ""), multiplier, offset)
+
+
+def _numbers(
+    element: Element | None, attribute: str, default: tuple[float, ...], also: float | None = None
+) -> tuple[float, ...]:
+    """As many finite numbers as ``default`` has; ``also`` is an infinity that is allowed too."""
+    text = None if element is None else element.get(attribute)
+    if element is None or text is None:
+        return default
+    try:
+        values = tuple(float(word) for word in text.split())
+    except ValueError:
+        values = ()
+    if len(values) == len(default) and all(math.isfinite(v) or v == also for v in values):
+        return values
+    wanted = "a number" if len(default) == 1 else f"{len(default)} numbers separated by spaces"
+    advice = f" {_XACRO_ADVICE}" if "$" in text else ""
+    raise ValueError(f"<{element.tag} {attribute}> is {text!r}, but must be {wanted}.{advice}")
+
+
+def _rpy_matrix(roll: float, pitch: float, yaw: float) -> Floats:
+    def about(axis: int, angle: float) -> Floats:
+        i, j = (axis + 1) % 3, (axis + 2) % 3
+        matrix = np.eye(3)
+        matrix[i, i] = matrix[j, j] = math.cos(angle)
+        matrix[j, i], matrix[i, j] = math.sin(angle), -math.sin(angle)
+        return matrix
+
+    return about(2, yaw) @ about(1, pitch) @ about(0, roll)
