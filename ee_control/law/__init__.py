@@ -1,0 +1,1 @@
+"""The mathematics, written once over ``ee_control.arrays`` for every backend."""

@@ -1,0 +1,111 @@
+"""Forward kinematics and the Jacobian of one row."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from ee_control import rotations
+from ee_control.arrays import Array, Arrays, cross
+from ee_control.robot.chain import Chain, Segment
+from ee_control.robot.tree import Floats
+
+
+class Pose(NamedTuple):
+    """A frame in the base link's frame."""
+
+    position: Array
+    """``(3,)`` metres."""
+    quaternion: Array
+    """``(4,)`` wxyz, not necessarily of unit length."""
+
+
+def move_between(xp: Arrays, tip: Pose, goal: Pose) -> tuple[Array, Array]:
+    """The ``(3,)`` translation and ``(4,)`` quaternion from tip to goal, in base axes."""
+    turn = rotations.multiply(xp, goal.quaternion, rotations.invert(xp, tip.quaternion))
+    return goal.position - tip.position, turn
+
+
+def twist(xp: Arrays, translation: Array, turn: Array) -> Array:
+    """A move as ``(6,)``: metres, then a rotation vector."""
+    return xp.concat([translation, rotations.to_rotation_vector(xp, turn)])
+
+
+class Model:
+    """A chain as constant tables. S counts its moving joints, and N its independent ones."""
+
+    def __init__(self, xp: Arrays, chain: Chain) -> None:
+        self._xp = xp
+        segments = chain._segments
+        terms = np.stack([_transform_terms(segment) for segment in segments], axis=1)
+        self._fixed, self._by_sin, self._by_cos, self._by_slide = map(self._table, terms)
+        self._tip_in_last_joint = self._table(np.array(chain._tip_in_last_joint))
+        self._axes_in_joint = self._table(np.array([s.axis_in_joint for s in segments]))
+        self._slides = self._table(np.array([float(s.prismatic) for s in segments]))
+        self._any_slides = any(segment.prismatic for segment in segments)
+
+        coupling = np.zeros((len(segments), len(chain.joint_names)))
+        for row, segment in enumerate(segments):
+            coupling[row, segment.driver] = segment.multiplier
+        offsets = np.array([segment.offset for segment in segments])
+        self._coupled = offsets.any() or not np.array_equal(coupling, np.eye(len(segments)))
+        self._coupling, self._offsets = xp.constant(coupling), xp.constant(offsets)
+
+    def evaluate(self, q: Array) -> tuple[Pose, Array]:
+        """The tip's pose, and the Jacobian's columns as ``(N, 6)``, at ``q`` of shape ``(N,)``."""
+        frames, tip = self._frames(q)
+        return tip, self._columns(frames, tip.position)
+
+    def pose(self, q: Array) -> Pose:
+        return self._frames(q)[1]
+
+    def _frames(self, q: Array) -> tuple[list[Array], Pose]:
+        """Each joint's ``(3, 4)`` frame in the base, and the tip's pose."""
+        xp = self._xp
+        if self._coupled:
+            q = xp.sum(self._coupling * q, axis=1) + self._offsets
+        q = q[:, None, None]
+        in_previous = self._fixed + xp.sin(q) * self._by_sin + xp.cos(q) * self._by_cos
+        if self._any_slides:
+            in_previous = in_previous + q * self._by_slide
+        first, *others = in_previous
+        frames = [first[:3]]
+        for transform in [*others, self._tip_in_last_joint]:
+            frames.append(xp.sum(frames[-1][:, :, None] * transform, axis=1))
+        tip = frames.pop()
+        return frames, Pose(tip[:, 3], rotations.from_matrix(xp, tip[:, :3]))
+
+    def _columns(self, frames: list[Array], tip_position: Array) -> Array:
+        xp = self._xp
+        stacked = xp.stack(frames)
+        axes = xp.transpose(xp.sum(stacked[:, :, :3] * self._axes_in_joint[:, None], axis=2))
+        linear = cross(xp, axes, xp.transpose(tip_position - stacked[:, :, 3]))
+        if self._any_slides:
+            turns = 1.0 - self._slides
+            linear, axes = linear * turns + axes * self._slides, axes * turns
+        columns = xp.transpose(xp.concat([linear, axes]))
+        if self._coupled:
+            columns = xp.sum(self._coupling[:, :, None] * columns[:, None])
+        return columns
+
+    def _table(self, values: Floats) -> Array:
+        # Files write a right angle as 1.57079632679, whose cosine is 5e-12. Dropping what the
+        # dtype cannot resolve leaves exact zeros and ones, which the tracer folds away.
+        whole = np.round(values)
+        return self._xp.constant(np.where(abs(values - whole) < self._xp.eps / 4, whole, values))
+
+
+def _transform_terms(segment: Segment) -> Floats:
+    """``(4, 4, 4)``: a joint's transform as the factors of ``1, sin q, cos q, q``."""
+    axis = np.array(segment.axis_in_joint)
+    motion = np.zeros((4, 4, 4))
+    motion[0] = np.eye(4)
+    if segment.prismatic:
+        motion[3, :3, 3] = axis
+    else:
+        motion[0, :3, :3] = np.outer(axis, axis)
+        motion[1, :3, :3] = np.cross(np.eye(3), axis)
+        motion[2, :3, :3] = np.eye(3) - np.outer(axis, axis)
+    terms: Floats = np.array(segment.joint_in_previous) @ motion
+    return terms

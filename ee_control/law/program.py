@@ -1,0 +1,98 @@
+"""What a backend is asked to run, and the two programs behind ``Kinematics``."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Callable, NamedTuple, Protocol, Union
+
+import numpy as np
+
+from ee_control import rotations
+from ee_control.arrays import Array, Arrays
+from ee_control.law.kinematics import Model
+from ee_control.robot.chain import Chain
+from ee_control.robot.tree import Floats
+
+Parameters = Mapping[str, Union[float, tuple[float, ...]]]
+"""Numbers that are the same in every row and can change without compiling."""
+
+RowFunction = Callable[..., tuple[Array, ...]]
+
+
+class Output(NamedTuple):
+    shape: tuple[int, ...]
+    is_flag: bool = False
+
+
+class Program(Protocol):
+    """A hashable description of a function from input vectors to output arrays, row by row."""
+
+    @property
+    def input_widths(self) -> tuple[int, ...]: ...
+
+    @property
+    def outputs(self) -> tuple[Output, ...]: ...
+
+    def __hash__(self) -> int: ...
+
+    def build(self, xp: Arrays, parameters: Mapping[str, Array]) -> RowFunction: ...
+
+    def probe_parameters(self) -> Parameters:
+        """A value for every parameter, under which two correct backends agree closely."""
+
+    def probe_inputs(self, rng: np.random.Generator, rows: int) -> list[Floats]:
+        """Typical inputs, each ``(rows, width)``."""
+
+
+def sample_joints(chain: Chain, rng: np.random.Generator, rows: int) -> Floats:
+    """``(rows, N)`` positions inside the limits, and within 1 of zero where those allow it."""
+    nearest_zero = np.clip(0.0, chain.lower, chain.upper)
+    low = np.maximum(chain.lower, nearest_zero - 1.0)
+    high = np.minimum(chain.upper, nearest_zero + 1.0)
+    return rng.uniform(low, high, (rows, len(chain.joint_names)))
+
+
+@dataclass(frozen=True)
+class _OfJoints:
+    chain: Chain
+
+    @property
+    def input_widths(self) -> tuple[int, ...]:
+        return (len(self.chain.joint_names),)
+
+    def probe_parameters(self) -> Parameters:
+        return {}
+
+    def probe_inputs(self, rng: np.random.Generator, rows: int) -> list[Floats]:
+        return [sample_joints(self.chain, rng, rows)]
+
+
+class PoseProgram(_OfJoints):
+    """``q (N,)`` to the tip's pose ``(7,)``."""
+
+    @property
+    def outputs(self) -> tuple[Output, ...]:
+        return (Output((7,)),)
+
+    def build(self, xp: Arrays, parameters: Mapping[str, Array]) -> RowFunction:
+        model = Model(xp, self.chain)
+
+        def pose(q: Array) -> tuple[Array, ...]:
+            tip = model.pose(q)
+            quaternion = rotations.with_positive_w(xp, rotations.normalize(xp, tip.quaternion))
+            return (xp.concat([tip.position, quaternion]),)
+
+        return pose
+
+
+class JacobianProgram(_OfJoints):
+    """``q (N,)`` to the Jacobian ``(6, N)``."""
+
+    @property
+    def outputs(self) -> tuple[Output, ...]:
+        return (Output((6, len(self.chain.joint_names))),)
+
+    def build(self, xp: Arrays, parameters: Mapping[str, Array]) -> RowFunction:
+        model = Model(xp, self.chain)
+        return lambda q: (xp.transpose(model.evaluate(q)[1]),)

@@ -1,0 +1,28 @@
+"""The ``maniskill_gpu`` preset: the one damped step of stock ManiSkill's many-environment path."""
+
+from __future__ import annotations
+
+from ee_control import rotations
+from ee_control.arrays import Array, Arrays
+from ee_control.law.command import Aim
+from ee_control.law.linear import solve_damped_gram
+
+SOLVER_TYPES = ("levenberg_marquardt", "pseudo_inverse")
+_STOCK_DAMPING = 1e-4
+
+
+def damping_for(solver_type: str, eps: float) -> float:
+    """The pseudo-inverse is the damped step's limit; one epsilon keeps it finite when singular."""
+    return eps if solver_type == "pseudo_inverse" else _STOCK_DAMPING
+
+
+def joint_change(xp: Arrays, columns: Array, aim: Aim, damping: Array) -> Array:
+    """``(JᵀJ + damping I)⁻¹ Jᵀ e`` as ``(N,)``, from the ``(N, 6)`` columns of ``J``."""
+    euler = rotations.to_euler_xyz(xp, aim.turn) if aim.euler_xyz is None else aim.euler_xyz
+    error = xp.concat([aim.translation, euler])
+    diagonal = damping * xp.constant((1.0,) * min(len(columns), len(error)))
+    # The two forms are equal, but only the smaller Gram matrix has full rank.
+    if len(columns) < len(error):
+        gradient = xp.sum(columns * error, axis=1)
+        return solve_damped_gram(xp, xp.transpose(columns), diagonal, gradient)
+    return xp.sum(columns * solve_damped_gram(xp, columns, diagonal, error), axis=1)

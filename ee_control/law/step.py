@@ -1,0 +1,174 @@
+"""The whole control step as one program: action, goal pose, solver, joint targets."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from ee_control import rotations
+from ee_control.arrays import Array, Arrays, clamp, is_finite, soft_norm
+from ee_control.law import accurate, single_step
+from ee_control.law.command import Aim, Command, aim
+from ee_control.law.kinematics import Model, Pose, move_between, twist
+from ee_control.law.program import Output, Parameters, RowFunction, sample_joints
+from ee_control.law.settings import Settings
+from ee_control.robot.chain import Chain
+from ee_control.robot.tree import Floats
+
+_IDENTITY_POSE = (0.0, 0.0, 0.0, 1.0, 0.0, 0.0, 0.0)
+_SHORTEST_QUATERNION = 1e-3
+
+
+@dataclass(frozen=True)
+class StepProgram:
+    """Inputs: ``q``, the action and, if the command moves from it, the last goal ``(7,)``.
+
+    Outputs: the targets of the joints that may move; with ``diagnose``, the other fields of
+    ``Solution`` in order; with ``report_goal``, the goal ``(7,)``.
+    """
+
+    chain: Chain
+    command: Command
+    preset: str
+    held_joints: int = 0
+    """How many of the chain's joints, counted from the end, are read but never moved."""
+    scaled: bool = False
+    """Whether the parameter ``alpha`` scales the final joint change."""
+    diagnose: bool = False
+    report_goal: bool = False
+
+    @property
+    def free_joints(self) -> int:
+        return len(self.chain.joint_names) - self.held_joints
+
+    @property
+    def input_widths(self) -> tuple[int, ...]:
+        last_goal = (7,) if self.command.from_last_goal else ()
+        return (len(self.chain.joint_names), self.command.width, *last_goal)
+
+    @property
+    def outputs(self) -> tuple[Output, ...]:
+        diagnostics = (Output(()),) * 2 + (Output((), is_flag=True),) * 3 if self.diagnose else ()
+        goal = (Output((7,)),) if self.report_goal else ()
+        return (Output((self.free_joints,)), *diagnostics, *goal)
+
+    def build(self, xp: Arrays, parameters: Mapping[str, Array]) -> RowFunction:
+        return _Step(self, xp, parameters)
+
+    def parameters(
+        self,
+        settings: Settings,
+        eps: float,
+        solver_type: str = "levenberg_marquardt",
+        alpha: float = 1.0,
+    ) -> Parameters:
+        """All but the two that a normalized command adds."""
+        return {
+            "task_weights": (1.0,) * 3 + (settings.rotation_weight_for(self.free_joints),) * 3,
+            "tolerance": settings.tolerance_for(eps),
+            "max_iterations": settings.max_iterations,
+            "max_joint_step": settings.max_joint_step,
+            "damping": single_step.damping_for(solver_type, eps),
+            "alpha": alpha,
+        }
+
+    def probe_parameters(self) -> Parameters:
+        # Few, well-damped trials: long searches and singular steps amplify rounding.
+        settings = Settings(max_iterations=2, rotation_weight=0.3)
+        parameters = {**self.parameters(settings, eps=1.0, alpha=0.5), "damping": 0.1}
+        if self.command.normalized:
+            parameters["action_scale"] = (0.9,) * self.command.width
+            parameters["action_offset"] = (0.01,) * self.command.width
+        return parameters
+
+    def probe_inputs(self, rng: np.random.Generator, rows: int) -> list[Floats]:
+        others = [rng.uniform(-0.5, 0.5, (rows, width)) for width in self.input_widths[1:]]
+        return [sample_joints(self.chain, rng, rows), *others]
+
+
+class _Step:
+    """A ``StepProgram`` on one implementation of the arrays."""
+
+    def __init__(self, program: StepProgram, xp: Arrays, parameters: Mapping[str, Array]) -> None:
+        self._program, self._xp, self._parameters = program, xp, parameters
+        self._model = Model(xp, program.chain)
+        self._free = program.free_joints
+        self._lower = xp.constant(program.chain.lower[: self._free])
+        self._upper = xp.constant(program.chain.upper[: self._free])
+
+    def __call__(self, q: Array, action: Array, last_goal: Array = None) -> tuple[Array, ...]:
+        xp, program = self._xp, self._program
+        # Bad numbers are replaced before any arithmetic, so that they reach no gradient either.
+        known = is_finite(xp, q)
+        q = xp.where(known, q, 0.0)
+        invalid = xp.any(~known) | self._is_unusable(action, program.command.rotation)
+        if last_goal is not None:
+            no_last_goal = self._is_unusable(last_goal, "quaternion")
+            last_goal = xp.where(no_last_goal, xp.constant(_IDENTITY_POSE), last_goal)
+            invalid = invalid | no_last_goal
+        action = xp.where(invalid, xp.constant(_IDENTITY_POSE[: len(action)]), action)
+
+        start, held = q[: self._free], q[self._free :]
+        if program.preset == "accurate":
+            start = clamp(xp, start, self._lower, self._upper)
+        tip, columns = self._evaluate(start, held)
+        origin = tip if last_goal is None else Pose(last_goal[:3], last_goal[3:])
+        origin = Pose(origin.position, rotations.normalize(xp, origin.quaternion))
+        aimed = aim(xp, program.command, self._parameters, action, tip, origin)
+        target, error = self._solve(start, held, columns, aimed)
+
+        # A joint whose position is unknown has none to hold, and any number would be a jump.
+        holding = xp.where(known[: self._free], start, math.nan)
+        target = xp.where(invalid, holding, target)
+        outputs = [target]
+        if program.diagnose:
+            if error is None:
+                remaining = move_between(xp, self._evaluate(target, held)[0], aimed.goal)
+                error = self._parameters["task_weights"] * twist(xp, *remaining)
+            outputs += self._diagnose(target, error, invalid)
+        if program.report_goal:
+            position, quaternion = (xp.where(invalid, *pair) for pair in zip(origin, aimed.goal))
+            outputs.append(xp.concat([position, rotations.with_positive_w(xp, quaternion)]))
+        return tuple(outputs)
+
+    def _is_unusable(self, pose_like: Array, rotation: str) -> Array:
+        xp = self._xp
+        unusable = xp.any(~is_finite(xp, pose_like))
+        if rotation == "quaternion":
+            unusable = unusable | xp.less(soft_norm(xp, pose_like[3:]), _SHORTEST_QUATERNION)
+        return unusable
+
+    def _evaluate(self, free: Array, held: Array) -> tuple[Pose, Array]:
+        tip, columns = self._model.evaluate(self._xp.concat([free, held]) if len(held) else free)
+        return tip, columns[: self._free]
+
+    def _solve(self, start: Array, held: Array, columns: Array, aimed: Aim) -> tuple[Array, Array]:
+        """The joint targets, and their weighted error if the solver knows it, else None."""
+        xp, parameters = self._xp, self._parameters
+        if self._program.preset == "maniskill_gpu":
+            change = single_step.joint_change(xp, columns, aimed, parameters["damping"])
+            target = start + parameters["alpha"] * change
+            return xp.where(xp.any(~is_finite(xp, target)), start, target), None
+        box = (
+            xp.maximum(start - parameters["max_joint_step"], self._lower),
+            xp.minimum(start + parameters["max_joint_step"], self._upper),
+        )
+        target, error = accurate.descend(
+            xp, parameters, self._evaluate, start, held, columns, aimed, box
+        )
+        if self._program.scaled:
+            return clamp(xp, start + parameters["alpha"] * (target - start), *box), None
+        return target, error
+
+    def _diagnose(self, target: Array, weighted_error: Array, invalid: Array) -> list[Array]:
+        xp = self._xp
+        error = weighted_error / self._parameters["task_weights"]
+        lengths = xp.maximum(accurate.part_lengths(xp, error) - xp.eps, 0.0)
+        position_error, rotation_error = xp.where(invalid, math.nan, lengths)
+        distance = xp.sum(accurate.part_lengths(xp, weighted_error))
+        close = xp.less_equal(distance, self._parameters["tolerance"])
+        at_limit = xp.any(xp.less_equal(target, self._lower) | xp.less_equal(self._upper, target))
+        return [position_error, rotation_error, close & ~invalid, at_limit, invalid]
