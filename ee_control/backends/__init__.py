@@ -1,0 +1,1 @@
+"""The backends that run a program, and the chooser that picks one."""

@@ -1,0 +1,37 @@
+"""What the chooser expects of a backend."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Callable, Protocol
+
+import torch
+
+from ee_control.law.program import Parameters, Program
+
+Kernel = Callable[..., Sequence[torch.Tensor]]
+"""Takes a program's inputs, each ``(rows, width)``, and returns new ``(rows, ...)`` outputs."""
+
+Compiled = Callable[[Parameters], Kernel]
+"""A program that is ready to run, and waits for the values of its parameters."""
+
+
+class Backend(Protocol):
+    """Each backend is a module with these two functions."""
+
+    def reasons_not_to_run(self, device: torch.device, dtype: torch.dtype) -> list[str]:
+        """Sentences that say what is in the way and what to do about it; none if it can run."""
+
+    def compile_program(
+        self, program: Program, device: torch.device, dtype: torch.dtype
+    ) -> Compiled:
+        """Raises ``BackendError`` if that fails."""
+
+
+def working_eps(dtype: torch.dtype) -> float:
+    return torch.finfo(working_dtype(dtype)).eps
+
+
+def working_dtype(dtype: torch.dtype) -> torch.dtype:
+    """Half precision cannot carry a damped solve, so it is computed in float32."""
+    return torch.promote_types(dtype, torch.float32)

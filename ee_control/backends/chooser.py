@@ -1,0 +1,78 @@
+"""Pick a backend at construction, after checking its answers against the reference."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from ee_control.backends import eager, fused
+from ee_control.backends.base import Backend, Compiled
+from ee_control.errors import BackendError, FallbackWarning, InputError, unknown_choice
+from ee_control.law.program import Program
+
+_FASTEST_FIRST: dict[str, Backend] = {"fused": fused, "torch": eager}
+_PROBE_ROWS = 19  # More than one vector of lanes, and a short last one.
+_PROBE_TOLERANCE = 2e-3
+_warned: set[str] = set()
+
+
+def check_backend_name(name: object, what: str = "backend") -> None:
+    choices = ["auto", *_FASTEST_FIRST]
+    if name not in choices:
+        raise InputError(unknown_choice(what, name, choices))
+
+
+def choose(
+    requested: str, programs: Sequence[Program], device: torch.device, dtype: torch.dtype
+) -> tuple[str, list[Compiled]]:
+    """The name of a backend that runs all ``programs`` correctly, and its compiled programs."""
+    check_backend_name(requested)
+    if requested == "auto":
+        requested = os.environ.get("EE_CONTROL_BACKEND", "").strip() or "auto"
+        check_backend_name(requested, "EE_CONTROL_BACKEND")
+    passed_over = []
+    for name in _FASTEST_FIRST if requested == "auto" else [requested]:
+        try:
+            compiled = [_prepare(_FASTEST_FIRST[name], p, device, dtype) for p in programs]
+        except BackendError as reasons:
+            passed_over.append(f"The {name!r} backend cannot run on {device}. {reasons}")
+            continue
+        if passed_over:
+            _warn_once(f"Using the slower {name!r} backend. {' '.join(passed_over)}")
+        return name, compiled
+    raise BackendError(" ".join(passed_over))
+
+
+def _prepare(
+    backend: Backend, program: Program, device: torch.device, dtype: torch.dtype
+) -> Compiled:
+    reasons = backend.reasons_not_to_run(device, dtype)
+    if reasons:
+        raise BackendError(" ".join(reasons))
+    compiled = backend.compile_program(program, device, dtype)
+
+    # The reference runs too: that uploads its constants, so no later call waits for a copy.
+    parameters = program.probe_parameters()
+    samples = program.probe_inputs(np.random.default_rng(0), _PROBE_ROWS)
+    inputs = [torch.tensor(sample.tolist(), dtype=dtype, device=device) for sample in samples]
+    answers = compiled(parameters)(*inputs)
+    if backend is not eager:
+        expected = eager.compile_program(program, device, dtype)(parameters)(*inputs)
+        gaps = [(a.to(dtype) - b.to(dtype)).abs().max() for a, b in zip(answers, expected)]
+        gap = float(torch.stack(gaps).max())
+        if not gap <= _PROBE_TOLERANCE:
+            raise BackendError(
+                f"Its answers differ from the reference by {gap:.3g}. Please report this."
+            )
+    return compiled
+
+
+def _warn_once(message: str) -> None:
+    # Python's own "once" is forgotten whenever any library changes the warning filters.
+    if message not in _warned:
+        warnings.warn(message, FallbackWarning, stacklevel=4)
+        _warned.add(message)

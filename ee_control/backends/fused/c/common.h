@@ -1,0 +1,71 @@
+/* The call's one argument. source.py packs the same layout. Strides count elements. */
+typedef struct {
+    const scalar *data;
+    long long row_stride, column_stride;
+} ee_input;
+
+typedef struct {
+    long long rows;
+    ee_input input[EE_INPUT_COUNT];
+    void *output[EE_OUTPUT_COUNT];
+    scalar parameter[EE_PARAMETER_COUNT];
+} ee_call;
+
+/* Both keep a NaN in x. */
+EE_INLINE real ee_minimum(real x, real bound) { return ee_where(ee_less(bound, x), bound, x); }
+EE_INLINE real ee_maximum(real x, real bound) { return ee_where(ee_less(x, bound), bound, x); }
+
+/* Sine, cosine and arctangent are branch-free Taylor polynomials on a reduced range. The C
+   library's versions do not vectorise, and CUDA's add a stack frame. source.py supplies the
+   EE_*_SERIES macros, each a polynomial in the square of the reduced argument. */
+#define EE_PI 3.14159265358979323846
+
+/* Adding 1.5 * 2^(mantissa bits) pushes the fraction out of the number. */
+EE_INLINE real ee_round(real x) {
+    const real shift = EE_REAL(EE_DOUBLE ? 6755399441055744.0 : 12582912.0);
+    return (x + shift) - shift;
+}
+
+EE_INLINE real ee_half_turns(real x) { return ee_round(x * EE_REAL(1 / EE_PI)); }
+
+/* x less its whole half turns. Pi comes in three parts, of which the first two are short enough
+   to multiply exactly. The clamp acts only where x is too large to hold an angle at all. */
+EE_INLINE real ee_reduce(real x) {
+    const real k = ee_half_turns(x);
+    x = x - k * EE_REAL(3.140625);
+    x = x - k * EE_REAL(9.67502593994140625e-4);
+    x = x - k * EE_REAL(1.509957990978376432e-7);
+    return ee_minimum(ee_maximum(x, EE_REAL(-1.7)), EE_REAL(1.7));
+}
+
+EE_INLINE real ee_flip_if_odd(real half_turns, real value) {
+    const real turns = half_turns * EE_REAL(0.5);
+    const flag odd = ee_less(EE_REAL(0.25), ee_abs(turns - ee_round(turns)));
+    return ee_where(odd, -value, value);
+}
+
+EE_INLINE real ee_sin(real x) {
+    const real r = ee_reduce(x), square = r * r;
+    return ee_flip_if_odd(ee_half_turns(x), r * EE_SIN_SERIES(square));
+}
+
+EE_INLINE real ee_cos(real x) {
+    const real r = ee_reduce(x), square = r * r;
+    return ee_flip_if_odd(ee_half_turns(x), EE_COS_SERIES(square));
+}
+
+/* Measures from the nearest multiple of pi / 4, which leaves a tangent below tan(pi / 8). */
+EE_INLINE real ee_atan2(real y, real x) {
+    const real up = ee_abs(y), across = ee_abs(x);
+    const flag steep = ee_less(across, up);
+    const real least = ee_where(steep, across, up), most = ee_where(steep, up, across);
+    const flag diagonal = ee_less(EE_REAL(0.41421356237309503) * most, least);
+    const real rise = ee_where(diagonal, least - most, least);
+    const real run = ee_where(diagonal, least + most, most);
+    const real t = rise / ee_where(ee_less_equal(run, EE_REAL(0)), EE_REAL(1), run);
+    const real square = t * t;
+    real angle = t * EE_ATAN_SERIES(square) + ee_where(diagonal, EE_REAL(EE_PI / 4), EE_REAL(0));
+    angle = ee_where(steep, EE_REAL(EE_PI / 2) - angle, angle);
+    angle = ee_where(ee_less(x, EE_REAL(0)), EE_REAL(EE_PI) - angle, angle);
+    return ee_where(ee_less(y, EE_REAL(0)), -angle, angle);
+}

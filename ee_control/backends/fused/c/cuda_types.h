@@ -1,0 +1,22 @@
+/* On CUDA a `real` is one number, with one environment in each thread. */
+typedef scalar real;
+typedef bool flag;
+
+#define EE_INLINE static __device__ __forceinline__
+#define EE_REAL(x) ((scalar)(x))
+#define EE_FALSE false
+#define EE_INFINITY __int_as_float(0x7f800000)
+#define EE_NAN __int_as_float(0x7fc00000)
+
+#define ee_not(a) (!(a))
+#define ee_less(a, b) ((a) < (b))
+#define ee_less_equal(a, b) ((a) <= (b))
+#define ee_where(f, a, b) ((f) ? (a) : (b))
+#define ee_any(f) (f)
+#if EE_DOUBLE
+#define ee_abs fabs
+#define ee_sqrt sqrt
+#else
+#define ee_abs fabsf
+#define ee_sqrt sqrtf
+#endif

@@ -1,0 +1,131 @@
+"""Compile a kernel with the system's C compiler, load it and call it."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any, Callable
+
+import torch
+
+from ee_control.backends.fused.cache import cache_directory, cached
+from ee_control.backends.fused.source import ENTRY_POINT
+from ee_control.errors import BackendError
+
+# Never -ffast-math: it would remove the NaN checks and the exact range reduction.
+_FLAGS = (
+    *("-O2", "-std=gnu11", "-shared", "-fPIC", "-pthread", "-fopenmp-simd"),
+    *("-fno-math-errno", "-fno-trapping-math", "-ffp-contract=fast"),
+)
+_TUNING = {"x86_64": ("-march=native", "-mprefer-vector-width=512")}
+_COMPILE_TIMEOUT_S = 600
+# Starting a thread costs about as much as a few hundred rows.
+_ROWS_PER_THREAD = 1024
+
+
+def find_compiler() -> tuple[str, ...]:
+    """The compiler's command: ``CC`` if that is set, else the first usual one on the path."""
+    chosen = os.environ.get("CC", "").strip()
+    try:
+        commands = [shlex.split(chosen)] if chosen else [["cc"], ["gcc"], ["clang"]]
+    except ValueError as problem:
+        raise BackendError(f"CC={chosen!r} is not a command: {problem}.") from None
+    for program, *arguments in commands:
+        path = shutil.which(program)
+        if path is not None:
+            return (path, *arguments)
+    tried = f"CC is {chosen!r}" if chosen else "tried cc, gcc and clang"
+    raise BackendError(
+        f"No C compiler was found ({tried}). Install GCC or Clang, or set CC to one."
+    )
+
+
+def launcher(source: str) -> Callable[[bytes, int], None]:
+    """A function that runs ``source`` on a packed ``ee_call`` with the given number of rows."""
+    compiler = find_compiler()
+    command = (*compiler, *_FLAGS, *_TUNING.get(platform.machine(), ()))
+    identity = (source, *command, _version(compiler), _processor())
+    function = _load(cached(identity, lambda: _compile(command, source)))
+
+    def launch(call: bytes, rows: int) -> None:
+        most = rows // _ROWS_PER_THREAD
+        function(call, min(most, torch.get_num_threads()) if most > 1 else 1)
+
+    return launch
+
+
+def _compile(command: Sequence[str], source: str) -> bytes:
+    try:
+        with tempfile.TemporaryDirectory(prefix="ee_control") as folder:
+            c_file, library = Path(folder, "kernel.c"), Path(folder, "kernel.so")
+            c_file.write_text(source, encoding="utf-8")
+            _run([*command, str(c_file), "-o", str(library), "-lm"])
+            return library.read_bytes()
+    except OSError as problem:
+        raise BackendError(f"Compiling failed: {problem}. Check CC and TMPDIR.") from None
+
+
+def _run(command: Sequence[str]) -> str:
+    try:
+        done = subprocess.run(
+            command,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            errors="replace",
+            timeout=_COMPILE_TIMEOUT_S,
+        )
+    except (OSError, subprocess.TimeoutExpired) as problem:
+        raise BackendError(f"The C compiler {command[0]} did not run: {problem}") from None
+    if done.returncode != 0:
+        raise BackendError(
+            f"The C compiler {command[0]} failed with status {done.returncode}. "
+            f"Set CC to a working GCC or Clang. {done.stderr.strip()[:1000]}".rstrip()
+        )
+    return done.stdout
+
+
+@cache
+def _version(compiler: tuple[str, ...]) -> str:
+    return _run([*compiler, "--version"])
+
+
+@cache
+def _processor() -> str:
+    """What ``-march=native`` depends on. Cluster nodes share a home but not an instruction set."""
+    try:
+        first_core = Path("/proc/cpuinfo").read_text(errors="replace").split("\n\n")[0]
+    except OSError:
+        return f"{platform.machine()} {platform.processor()} {platform.node()}"
+    wanted = ("vendor_id", "cpu family", "model", "flags", "Features", "CPU part")
+    lines = [line for line in first_core.splitlines() if line.startswith(wanted)]
+    return "\n".join([platform.machine(), *lines])
+
+
+@cache
+def _load(binary: bytes) -> Any:
+    """Load from a private copy: a mapped cache file that someone truncates would crash us."""
+    problems = []
+    # The second place is for systems that forbid executing from the temporary directory.
+    for parent in (None, cache_directory()):
+        try:
+            with tempfile.TemporaryDirectory(prefix="ee_control", dir=parent) as folder:
+                path = Path(folder, "kernel.so")
+                path.write_bytes(binary)
+                function = getattr(ctypes.CDLL(str(path)), ENTRY_POINT)
+        except (OSError, AttributeError) as problem:
+            problems.append(str(problem))
+        else:
+            function.argtypes, function.restype = (ctypes.c_char_p, ctypes.c_int), None
+            return function
+    raise BackendError(
+        f"The compiled kernel did not load ({'; '.join(problems)}). "
+        "Set TMPDIR to a directory that allows executing."
+    )

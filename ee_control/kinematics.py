@@ -1,0 +1,50 @@
+"""The public ``Kinematics``."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ee_control.backends.chooser import choose
+from ee_control.law.program import JacobianProgram, PoseProgram
+from ee_control.robot.chain import Chain
+from ee_control.tensors import Placement, describe_joints, run_batched
+
+
+class Kinematics:
+    """The pose and Jacobian of a chain's tip, for any batch shape. ``q`` is never clamped.
+
+    Attributes:
+        backend: The name of the backend that was chosen.
+    """
+
+    def __init__(
+        self,
+        chain: Chain,
+        backend: str = "auto",
+        device: str | int | torch.device = "cpu",
+        dtype: torch.dtype = torch.float32,
+    ) -> None:
+        self._joints = describe_joints(chain)
+        self._width = len(chain.joint_names)
+        self._placement = Placement(device, dtype)
+        self._arguments = (chain, backend, self._placement.device, dtype)
+        programs = (PoseProgram(chain), JacobianProgram(chain))
+        self.backend, compiled = choose(backend, programs, self._placement.device, dtype)
+        self._pose, self._jacobian = (bind({}) for bind in compiled)
+
+    def pose(self, q: Tensor) -> Tensor:
+        """``(..., N)`` to ``(..., 7)``: the tip in the base, as metres, then wxyz with w ≥ 0."""
+        self._placement.check("q", q, self._width, self._joints)
+        return run_batched(self._pose, ("q",), q)[0]
+
+    def jacobian(self, q: Tensor) -> Tensor:
+        """``(..., N)`` to ``(..., 6, N)``: the tip's linear, then angular velocity in base axes."""
+        self._placement.check("q", q, self._width, self._joints)
+        return run_batched(self._jacobian, ("q",), q)[0]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A loaded kernel cannot be pickled, and the other side may have another processor.
+        return type(self), self._arguments
