@@ -1,0 +1,85 @@
+"""What a stock controller config says about its actions, in the control law's terms."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ee_control.errors import InputError, unknown_choice
+from ee_control.law.command import Command
+from ee_control.law.program import Parameters
+from ee_control.law.single_step import SOLVER_TYPES
+
+_POSITION_FRAMES = ("root_translation", "body_translation")
+_POSE_FRAMES = tuple(
+    f"{translation}:{rotation}_aligned_body_rotation"
+    for translation in _POSITION_FRAMES
+    for rotation in ("root", "body")
+)
+
+
+class LiveFields(NamedTuple):
+    """The config fields that stock reads at every step, so that users may change them any time."""
+
+    frame: str
+    use_delta: bool
+    use_target: bool
+    rot_lower: Any
+    """None in a position-only mode."""
+    solver_type: str
+    alpha: float
+
+    @classmethod
+    def of(cls, config: Any, has_rotation: bool) -> LiveFields:
+        rot_lower = config.rot_lower if has_rotation else None
+        if has_rotation and not isinstance(rot_lower, float):
+            rot_lower = tuple(np.ravel(config.rot_lower).tolist())
+        solver = config.delta_solver_config
+        return cls(
+            config.frame,
+            config.use_delta,
+            config.use_target,
+            rot_lower,
+            solver.get("type", SOLVER_TYPES[0]),
+            solver.get("alpha", 1.0),
+        )
+
+    def check(self) -> None:
+        frames = _POSITION_FRAMES if self.rot_lower is None else _POSE_FRAMES
+        if self.frame not in frames:
+            raise InputError(unknown_choice("frame", self.frame, frames))
+        if not self.use_delta and self.frame != frames[0]:
+            raise InputError(
+                f"With use_delta=False an action is a pose in the root frame, so frame must be "
+                f"{frames[0]!r}, not {self.frame!r}."
+            )
+        if self.solver_type not in SOLVER_TYPES:
+            raise InputError(
+                unknown_choice("delta_solver_config type", self.solver_type, SOLVER_TYPES)
+            )
+        if not (isinstance(self.alpha, numbers.Real) and 0 <= float(self.alpha) < math.inf):
+            raise InputError(
+                f"delta_solver_config alpha must be a number from 0 up, not {self.alpha!r}."
+            )
+
+    def command(self, normalized: bool) -> Command:
+        return Command(
+            rotation="held" if self.rot_lower is None else "euler_xyz",
+            relative=bool(self.use_delta),
+            from_last_goal=bool(self.use_target),
+            translation_in_tip_axes="body_translation" in self.frame,
+            rotation_in_tip_axes="body_aligned" in self.frame,
+            normalized=normalized,
+        )
+
+    def scaling(self, low: Any, high: Any) -> Parameters:
+        """What maps a clipped action to metres and radians, from the action space's bounds."""
+        scale, offset = ((0.5 * x[:3]).tolist() for x in (high - low, high + low))
+        if self.rot_lower is not None:
+            # rot_lower is negative. Every dataset and the trajectory converter rely on that sign.
+            scale += np.broadcast_to(self.rot_lower, 3).tolist()
+            offset += [0.0] * 3
+        return {"action_scale": tuple(scale), "action_offset": tuple(offset)}

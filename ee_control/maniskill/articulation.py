@@ -1,0 +1,109 @@
+"""Read the chain that a controller moves from the robot as the simulator loaded it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from ee_control.errors import RobotError
+from ee_control.robot.chain import Chain, cut_chain, with_joints
+from ee_control.robot.tree import Edge, Floats, Joint, Tree
+from ee_control.robot.urdf import read_urdf
+
+# SAPIEN keeps joint frames in float32. Restoring exact zeros and ones lets the tracer fold them.
+_SIMULATOR_ROUNDING = 5e-7
+
+
+def controlled_chain(articulation: Any, config: Any) -> Chain:
+    """The chain from the config's root link to its ``ee_link``.
+
+    Its joints are ``config.joint_names`` in order, then the others that move the tip. Geometry
+    is the simulator's; limits are the narrower of the simulator's and ``config.urdf_path``'s.
+    """
+    tree = _read_tree(articulation)
+    base = articulation.root.name if config.root_link_name is None else config.root_link_name
+    chain = cut_chain(tree, config.ee_link, base)
+    if not set(config.joint_names) & set(chain.joint_names):
+        raise tree.error(
+            f"None of the controlled joints {list(config.joint_names)} moves {chain.tip!r} "
+            f"relative to {base!r}. These do: {list(chain.joint_names)}."
+        )
+    joints = {name: tree.read_joint(name) for name in (*config.joint_names, *chain.joint_names)}
+    limits = {name: (joint.lower, joint.upper) for name, joint in joints.items()}
+    if config.urdf_path is not None:
+        urdf = read_urdf(config.urdf_path)
+        for edge in urdf.edges:
+            if edge.joint in config.joint_names:
+                limits[edge.joint] = _narrowed(limits[edge.joint], urdf, edge.joint)
+    return with_joints(chain, limits)
+
+
+def _narrowed(simulated: tuple[float, float], urdf: Tree, name: str) -> tuple[float, float]:
+    stated = urdf.read_joint(name)
+    # Rounded as the simulator's are, so that equal limits compare equal.
+    lower = max(simulated[0], float(np.float32(stated.lower)))
+    upper = min(simulated[1], float(np.float32(stated.upper)))
+    if lower > upper:
+        raise urdf.error(
+            f"Joint {name!r} has limits {(stated.lower, stated.upper)}, which do not overlap "
+            f"the simulated robot's {simulated}."
+        )
+    return lower, upper
+
+
+def _read_tree(articulation: Any) -> Tree:
+    source = f"Robot {articulation.name!r}"
+    joints = [joint for joint in articulation.joints if joint.parent_link is not None]
+    edges = [Edge(j.name, j.parent_link.name, j.child_link.name) for j in joints]
+    # Unnamed joints, as the fixed ones of an MJCF robot can be, go by their child link.
+    names = [edge.joint for edge in edges]
+    edges = [e if names.count(e.joint) == 1 else e._replace(joint=f"to {e.child}") for e in edges]
+    by_name = {edge.joint: joint for edge, joint in zip(edges, joints)}
+    known: dict[str, Joint] = {}
+
+    def read_joint(name: str) -> Joint:
+        if name not in known:
+            # Only robots that were built separately and merged can differ between environments.
+            first, *others = by_name[name]._objs[: None if articulation.merged else 1]
+            for index, other in enumerate(others, start=1):
+                if _fingerprint(other) != _fingerprint(first):
+                    raise RobotError(
+                        f"{source}: Joint {name!r} differs between environments 0 and {index}. "
+                        "The controller needs the same geometry and limits in all of them."
+                    )
+            known[name] = _joint(first)
+        return known[name]
+
+    return Tree(source, [link.name for link in articulation.links], edges, read_joint)
+
+
+def _fingerprint(joint: Any) -> tuple[Any, ...]:
+    frames = (joint.pose_in_parent, joint.pose_in_child)
+    return (joint.type, joint.limits.tobytes(), *(f.p.tobytes() + f.q.tobytes() for f in frames))
+
+
+def _joint(joint: Any) -> Joint:
+    """PhysX moves a joint along or about the x axis of a frame that both of its links carry."""
+    joint_in_child = _matrix(joint.pose_in_child)
+    child_in_parent = _tidied(_matrix(joint.pose_in_parent) @ np.linalg.inv(joint_in_child))
+    if joint.type == "fixed":
+        return Joint("fixed", child_in_parent)
+    lower, upper = joint.limits[0].tolist()
+    return Joint(
+        "prismatic" if joint.type == "prismatic" else "revolute",
+        child_in_parent,
+        tuple(_tidied(joint_in_child)[:3, 0].tolist()),
+        lower,
+        upper,
+        pivot_in_child=tuple(_tidied(joint_in_child)[:3, 3].tolist()),
+    )
+
+
+def _matrix(pose: Any) -> Floats:
+    return np.asarray(pose.to_transformation_matrix(), dtype=np.float64)
+
+
+def _tidied(transform: Floats) -> Floats:
+    whole = np.round(transform)
+    return np.where(abs(transform - whole) < _SIMULATOR_ROUNDING, whole, transform)

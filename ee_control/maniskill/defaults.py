@@ -1,0 +1,55 @@
+"""The backend and settings that new environments get."""
+
+from __future__ import annotations
+
+import json
+import os
+from typing import Any, NamedTuple
+
+from ee_control.backends.chooser import check_backend_name
+from ee_control.errors import InputError
+from ee_control.law.settings import Settings, parse_settings
+
+# The process environment is the one store, because spawned workers inherit it.
+_VARIABLE = "EE_CONTROL_SETTINGS"
+
+
+class Defaults(NamedTuple):
+    backend: str
+    settings: Settings
+
+
+def configure(backend: str = "auto", **settings: Any) -> None:
+    """Set the backend and ``Controller`` settings of environments made from now on.
+
+    Each call replaces the one before, so ``configure()`` restores the defaults. Existing
+    environments keep what they have, and workers spawned later inherit the new values.
+    """
+    checked = _check(backend, **settings).settings
+    plain = {name: getattr(checked, name) for name in settings}
+    os.environ[_VARIABLE] = json.dumps({"backend": backend, **plain})
+
+
+def defaults_for(scene: Any) -> Defaults:
+    """The defaults as they were when the environment of this ``ManiSkillScene`` first asked."""
+    # Reconfiguring rebuilds the scene, agent and controllers, but hands on this one object.
+    memory = vars(scene.sim_config)
+    if "_ee_control_defaults" not in memory:
+        memory["_ee_control_defaults"] = _current()
+    defaults: Defaults = memory["_ee_control_defaults"]
+    return defaults
+
+
+def _current() -> Defaults:
+    text = os.environ.get(_VARIABLE, "").strip() or "{}"
+    try:
+        return _check(**json.loads(text))
+    except (ValueError, TypeError) as problem:
+        raise InputError(
+            f"{_VARIABLE}={text!r} must be a JSON object of configure()'s arguments: {problem}"
+        ) from None
+
+
+def _check(backend: str = "auto", **settings: Any) -> Defaults:
+    check_backend_name(backend)
+    return Defaults(backend, parse_settings(settings))
