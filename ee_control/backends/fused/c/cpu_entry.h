@@ -3,7 +3,7 @@
 #define EE_ROWS_PER_CLAIM 256 /* A multiple of every lane count. */
 #define EE_MOST_THREADS 256
 
-/* A short last tile repeats its final row. Every row thus runs the same instructions, and its
+/* A short last tile repeats its first row. Every row thus runs the same instructions, and its
    result does not depend on the batch around it. */
 static void ee_tile(const ee_call *call, long long first) {
     union { real vector[EE_INPUT_WIDTH]; scalar lane[EE_INPUT_WIDTH][EE_LANES]; } in;
@@ -11,13 +11,15 @@ static void ee_tile(const ee_call *call, long long first) {
     const int rows = call->rows - first < EE_LANES ? (int)(call->rows - first) : EE_LANES;
 
 #define EE_LOAD(index, offset, width)                                                   \
-    for (int lane = 0; lane < EE_LANES; ++lane) {                                       \
+    for (int lane = 0; lane < rows; ++lane) {                                           \
         const ee_input from = call->input[index];                                       \
-        const long long row = first + (lane < rows ? lane : rows - 1);                  \
+        const scalar *row = from.data + (first + lane) * from.row_stride;               \
         _Pragma("GCC unroll 16") for (int i = 0; i < width; ++i)                        \
-            in.lane[offset + i][lane] = from.data[row * from.row_stride + i * from.column_stride]; \
+            in.lane[offset + i][lane] = row[i * from.column_stride];                    \
     }
     EE_INPUTS(EE_LOAD)
+    for (int lane = rows; lane < EE_LANES; ++lane)
+        for (int i = 0; i < EE_INPUT_WIDTH; ++i) in.lane[i][lane] = in.lane[i][0];
 
     ee_row(call->parameter, in.vector, out.vector);
 
