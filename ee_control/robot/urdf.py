@@ -5,6 +5,7 @@ from __future__ import annotations
 import codecs
 import math
 import os
+import re
 from pathlib import Path
 from xml.etree.ElementTree import Element, TreeBuilder
 from xml.parsers import expat
@@ -62,7 +63,11 @@ def _parse_xml(source: str) -> Element:
     parser.EndElementHandler = builder.end
     parser.EntityDeclHandler = refuse_entity
     try:
-        parser.Parse(_decode(data).lstrip(), True)
+        # XML allows nothing before the declaration, but people put blank lines and licences there.
+        text = re.sub(r"<\?xml\s[^>]*\?>", "", _decode(data), count=1)
+        if not text.strip():
+            raise ValueError("the file is empty")
+        parser.Parse(text, True)
     except (expat.ExpatError, ValueError) as problem:
         raise RobotError(f"{source}: Cannot read the XML: {problem}.") from None
     return builder.close()
