@@ -8,11 +8,12 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from ee_control.backends import eager, fused
 from ee_control.backends.base import Backend, Compiled
 from ee_control.errors import BackendError, FallbackWarning, InputError, unknown_choice
-from ee_control.law.program import Program
+from ee_control.law.program import Output, Program
 
 _FASTEST_FIRST: dict[str, Backend] = {"fused": fused, "torch": eager}
 _PROBE_ROWS = 19  # More than one vector of lanes, and a short last one.
@@ -62,13 +63,19 @@ def _prepare(
     answers = compiled(parameters)(*inputs)
     if backend is not eager:
         expected = eager.compile_program(program, device, dtype)(parameters)(*inputs)
-        gaps = [(a.to(dtype) - b.to(dtype)).abs().max() for a, b in zip(answers, expected)]
-        gap = float(torch.stack(gaps).max())
-        if not gap <= _PROBE_TOLERANCE:
-            raise BackendError(
-                f"Its answers differ from the reference by {gap:.3g}. Please report this."
-            )
+        if not all(map(_agree, program.outputs, answers, expected)):
+            raise BackendError("Its answers differ from the reference. Please report this.")
     return compiled
+
+
+def _agree(output: Output, answer: Tensor, expected: Tensor) -> bool:
+    if output.is_flag:
+        return torch.equal(answer, expected)
+    if output.is_pose:
+        # At a half turn, rounding decides which of the two quaternions comes out.
+        sign = (answer[:, 3:] * expected[:, 3:]).sum(1, keepdim=True).sign()
+        answer = torch.cat([answer[:, :3], sign * answer[:, 3:]], dim=1)
+    return torch.allclose(answer, expected, rtol=0, atol=_PROBE_TOLERANCE)
 
 
 def _warn_once(message: str) -> None:

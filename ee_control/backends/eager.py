@@ -7,6 +7,7 @@ product, which also keeps TF32 and autocast from lowering the precision.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import cache
 from typing import Any, Callable
 
 import numpy as np
@@ -27,7 +28,7 @@ def reasons_not_to_run(device: torch.device, dtype: torch.dtype) -> list[str]:
 
 def compile_program(program: Program, device: torch.device, dtype: torch.dtype) -> Compiled:
     working = working_dtype(dtype)
-    xp = TorchArrays(device, working)
+    xp = _arrays_on(device, working)
 
     def bind(parameters: Parameters) -> Kernel:
         values = {k: xp.constant(v) if isinstance(v, tuple) else v for k, v in parameters.items()}
@@ -119,8 +120,9 @@ class TorchArrays:
         make: Any = type(state)
         for done in range(1, int(at_most) + 1):
             state = body(state)
-            # Asking whether rows are left would make the host wait for any other device.
-            if self._device.type != "cpu":
+            # Asking whether rows are left would make the host wait for any other device, and a
+            # trace would keep the answer for good.
+            if self._device.type != "cpu" or torch.jit.is_tracing():
                 continue
             rows, (left,) = len(state[0]), state[0].nonzero(as_tuple=True)
             if len(left) == 0:
@@ -131,6 +133,12 @@ class TorchArrays:
                 merged: State = make(*(x.index_copy(-1, left, y) for x, y in zip(whole, rest)))
                 return merged
         return state
+
+
+@cache
+def _arrays_on(device: torch.device, dtype: torch.dtype) -> TorchArrays:
+    """Shared, so that the chooser's trial run uploads the constants for every later call."""
+    return TorchArrays(device, dtype)
 
 
 def _same_batch(parts: Sequence[Tensor]) -> list[Tensor]:

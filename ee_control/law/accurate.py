@@ -16,6 +16,10 @@ from ee_control.law.command import Aim
 from ee_control.law.kinematics import Pose, move_between, twist
 from ee_control.law.linear import solve_damped_gram
 
+LEAST_DAMPING = 1e-6
+"""Keeps a float32 solve meaningful where the Jacobian has lost rank. In any dtype, it keeps a half
+of the error that is exactly zero from becoming a hard constraint, which could freeze the arm."""
+
 # Caution scales the damping, and is what a row has learnt from its own trials.
 _FIRST_CAUTION = 0.2
 _CAUTION_AFTER_GAIN = 0.5
@@ -84,7 +88,7 @@ def descend(
     weights = parameters["task_weights"]
 
     def try_step(at: _Search) -> _Search:
-        proposal = _propose(xp, at)
+        proposal = _propose(xp, at, parameters["damping"])
         tip, columns = evaluate(proposal.trial, at.held)
         goal = Pose(at.goal_position, at.goal_quaternion)
         error = weights * twist(xp, *move_between(xp, tip, goal))
@@ -130,16 +134,15 @@ def descend(
     return last.q, last.error
 
 
-def _propose(xp: Arrays, at: _Search) -> _Proposal:
+def _propose(xp: Arrays, at: _Search, floor: Array) -> _Proposal:
     """One damped step, in which pinned joints go to their bound and the others make up the rest."""
     forced = xp.where(at.pinned, at.last_trial - at.q, 0.0)
     remaining = at.error - xp.sum(at.columns * forced[:, None])
     free_columns = xp.where(at.pinned[:, None], 0.0, at.columns)
 
     # Damping each half by its own length is the reweighting that minimises a sum of lengths.
-    # The floor keeps the solve meaningful where the Jacobian has lost rank.
     distance = xp.sum(at.lengths)
-    damping = at.lengths * (at.caution * xp.minimum(distance, _FAR_M)) + _ROUNDING_EPS * xp.eps
+    damping = at.lengths * (at.caution * xp.minimum(distance, _FAR_M)) + floor
     damping = xp.take(damping, _PART_OF_ROW)
     pull = solve_damped_gram(xp, free_columns, damping, remaining)
 

@@ -10,14 +10,14 @@ from ee_control import rotations
 from ee_control.arrays import Array, Arrays, clamp, soft_norm
 from ee_control.law.kinematics import Pose, move_between
 
-_ROTATION_WIDTHS = {"held": 0, "rotation_vector": 3, "euler_xyz": 3, "quaternion": 4}
+_ROTATION_WIDTHS = {"held": 0, "identity": 0, "rotation_vector": 3, "euler_xyz": 3, "quaternion": 4}
 
 
 @dataclass(frozen=True)
 class Command:
     """How to read an action: three numbers of translation, then its ``rotation``."""
 
-    rotation: Literal["held", "rotation_vector", "euler_xyz", "quaternion"]
+    rotation: Literal["held", "identity", "rotation_vector", "euler_xyz", "quaternion"]
     relative: bool
     """Whether the action is a move, rather than a pose in the base frame."""
     from_last_goal: bool = False

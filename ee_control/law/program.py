@@ -23,6 +23,7 @@ RowFunction = Callable[..., tuple[Array, ...]]
 class Output(NamedTuple):
     shape: tuple[int, ...]
     is_flag: bool = False
+    is_pose: bool = False
 
 
 class Program(Protocol):
@@ -73,7 +74,7 @@ class PoseProgram(_OfJoints):
 
     @property
     def outputs(self) -> tuple[Output, ...]:
-        return (Output((7,)),)
+        return (Output((7,), is_pose=True),)
 
     def build(self, xp: Arrays, parameters: Mapping[str, Array]) -> RowFunction:
         model = Model(xp, self.chain)

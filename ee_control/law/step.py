@@ -52,7 +52,7 @@ class StepProgram:
     @property
     def outputs(self) -> tuple[Output, ...]:
         diagnostics = (Output(()),) * 2 + (Output((), is_flag=True),) * 3 if self.diagnose else ()
-        goal = (Output((7,)),) if self.report_goal else ()
+        goal = (Output((7,), is_pose=True),) if self.report_goal else ()
         return (Output((self.free_joints,)), *diagnostics, *goal)
 
     def build(self, xp: Arrays, parameters: Mapping[str, Array]) -> RowFunction:
@@ -71,7 +71,11 @@ class StepProgram:
             "tolerance": settings.tolerance_for(eps),
             "max_iterations": settings.max_iterations,
             "max_joint_step": settings.max_joint_step,
-            "damping": single_step.damping_for(solver_type, eps),
+            "damping": (
+                accurate.LEAST_DAMPING
+                if self.preset == "accurate"
+                else single_step.damping_for(solver_type, eps)
+            ),
             "alpha": alpha,
         }
 

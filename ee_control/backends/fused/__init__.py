@@ -44,7 +44,7 @@ def bind(
     dtype: torch.dtype,
     parameters: Parameters,
     launch: Callable[[bytes, int], None],
-    differentiable: Kernel,
+    in_torch: Kernel,
 ) -> Kernel:
     """Each call packs an argument of its own, so threads can share the kernel."""
     pack_header = call_header(program).pack
@@ -52,14 +52,16 @@ def bind(
     layouts = [(out.shape, torch.bool if out.is_flag else dtype) for out in program.outputs]
 
     def kernel(*inputs: Tensor) -> Sequence[Tensor]:
+        # Forward-mode derivatives and torch.jit.trace would silently miss the kernel's work.
+        if forward_ad._current_level >= 0 or torch.jit.is_tracing():
+            return in_torch(*inputs)
         first = inputs[0]
         rows = first.shape[0]
         fields = [rows]
         for x in inputs:
             # The kernel has no derivative, and would not see the sign of a lazily negated view.
-            needs_derivative = x.requires_grad and torch.is_grad_enabled()
-            if needs_derivative or forward_ad._current_level >= 0 or x.is_neg():
-                return differentiable(*inputs)
+            if (x.requires_grad and torch.is_grad_enabled()) or x.is_neg():
+                return in_torch(*inputs)
             fields += (x.data_ptr(), *x.stride())
         outputs = [first.new_empty((rows, *shape), dtype=kind) for shape, kind in layouts]
         if rows:
