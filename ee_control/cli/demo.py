@@ -17,6 +17,7 @@ from ee_control import Chain, Kinematics
 from ee_control.cli import pick
 
 _EPISODES_ON_GPU, _EPISODES_ON_CPU = 256, 16
+_has_gpu = torch.cuda.is_available
 
 
 @dataclass
@@ -48,7 +49,7 @@ def run_demo(episodes: int | None) -> None:
 def _many_environments(count: int) -> Any:
     """A GPU environment; or None, having said why."""
     reason = "torch sees no CUDA GPU"
-    if torch.cuda.is_available():
+    if _has_gpu():
         try:
             return _make(count, "physx_cuda")
         except (RuntimeError, OSError, BadZipFile) as problem:

@@ -9,7 +9,7 @@ try:
 except ImportError as problem:
     _advice = (
         'Install ee_control with its "maniskill" extra.'
-        if problem.name == "mani_skill"
+        if (problem.name or "").split(".")[0] == "mani_skill"
         else "SAPIEN needs libX11, and OpenCV needs libGL and libglib "
         "(on Debian or Ubuntu: apt-get install libx11-6 libgl1 libglib2.0-0)."
         if "shared object" in str(problem)

@@ -21,6 +21,16 @@ _POSE_FRAMES = tuple(
 )
 
 
+def frame_of(config: Any) -> str:
+    """The config's frame, with the two ManiSkill 2 names that bundled robots still use renamed.
+
+    Stock constructs those modes, and fails at their first step.
+    """
+    if config.frame == "ee_align" or (config.frame == "base" and not config.use_delta):
+        return (_POSE_FRAMES if hasattr(config, "rot_lower") else _POSITION_FRAMES)[0]
+    return str(config.frame)
+
+
 class LiveFields(NamedTuple):
     """The config fields that stock reads at every step, so that users may change them any time."""
 
@@ -39,7 +49,7 @@ class LiveFields(NamedTuple):
             rot_lower = tuple(np.ravel(config.rot_lower).tolist())
         solver = config.delta_solver_config
         return cls(
-            config.frame,
+            frame_of(config),
             config.use_delta,
             config.use_target,
             rot_lower,
@@ -65,9 +75,11 @@ class LiveFields(NamedTuple):
                 f"delta_solver_config alpha must be a number from 0 up, not {self.alpha!r}."
             )
 
-    def command(self, normalized: bool) -> Command:
+    def command(self, normalized: bool, preset: str) -> Command:
+        # Stock aims an absolute position at the identity orientation, unlike its delta modes.
+        as_stock = preset == "maniskill_gpu" and not self.use_delta
         return Command(
-            rotation="held" if self.rot_lower is None else "euler_xyz",
+            "euler_xyz" if self.rot_lower is not None else "identity" if as_stock else "held",
             relative=bool(self.use_delta),
             from_last_goal=bool(self.use_target),
             translation_in_tip_axes="body_translation" in self.frame,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from functools import cached_property
 from typing import Any
 
@@ -17,7 +18,7 @@ from ee_control.backends.chooser import choose
 from ee_control.controller import Solution
 from ee_control.errors import InputError
 from ee_control.law.step import StepProgram
-from ee_control.maniskill.actions import LiveFields
+from ee_control.maniskill.actions import LiveFields, frame_of
 from ee_control.maniskill.articulation import controlled_chain
 from ee_control.maniskill.defaults import defaults_for
 from ee_control.tensors import Placement
@@ -68,9 +69,10 @@ class EEPosController(PDEEPosController):
     def _compile(self, fields: LiveFields) -> None:
         fields.check()
         backend, settings = self._defaults
+        self._command = fields.command(bool(self._normalize_action), settings.preset)
         program = StepProgram(
             self._chain,
-            fields.command(bool(self._normalize_action)),
+            self._command,
             settings.preset,
             held_joints=len(self._chain.joint_names) - len(self.joints),
             scaled=fields.alpha != 1,
@@ -85,7 +87,7 @@ class EEPosController(PDEEPosController):
             parameters = {**parameters, **scaling}
         self.backend, (bind,) = choose(backend, [program], self._placement.device, _DTYPE)
         self._kernel, self._compiled_for = bind(parameters), fields
-        self._action_shape = (self.scene.num_envs, program.command.width)
+        self._action_shape = (self.scene.num_envs, self._command.width)
 
     def set_action(self, action: Any) -> None:
         """Take a ``(num_envs, 3 or 6)`` action and set the arm's drive targets."""
@@ -139,10 +141,13 @@ class EEPosController(PDEEPosController):
         super().reset()
 
     def compute_target_pose(self, prev_ee_pose_at_base: Any, action: Tensor) -> Any:
-        if self.config.use_delta or isinstance(self, PDEEPoseController):
-            return super().compute_target_pose(prev_ee_pose_at_base, action)
-        # Stock aims an absolute position at the identity orientation; position modes hold it.
-        return Pose.create_from_pq(action, prev_ee_pose_at_base.q)
+        """The goal that ``set_action`` aims at, for an action that is already scaled."""
+        if not self.config.use_delta and self._command.rotation == "held":
+            return Pose.create_from_pq(action, prev_ee_pose_at_base.q)
+        renamed = copy.copy(self)
+        renamed.config = copy.copy(self.config)
+        renamed.config.frame = frame_of(self.config)
+        return super(EEPosController, renamed).compute_target_pose(prev_ee_pose_at_base, action)
 
 
 class EEPoseController(EEPosController, PDEEPoseController):

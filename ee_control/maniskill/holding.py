@@ -38,7 +38,7 @@ def _holding(controller: Any, like: Tensor) -> Tensor:
     action = like.new_zeros(shape)
     if isinstance(controller, PDJointPosController) and not controller.config.use_delta:
         # The last target rather than the position, or a gripper would let go.
-        targets = controller._target_qpos
+        targets = controller.qpos if controller._target_qpos is None else controller._target_qpos
         targets = targets[:, getattr(controller, "control_joint_indices", slice(None))]
         action[:, : targets.shape[1]] = targets
     if getattr(controller, "_normalize_action", False):
