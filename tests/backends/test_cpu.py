@@ -1,0 +1,83 @@
+import math
+import platform
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+import torch
+
+from ee_control import Controller
+from ee_control.backends import fused
+from ee_control.backends.fused import cpu
+from ee_control.law.program import Output
+from tests.support import robots
+
+
+@dataclass(frozen=True)
+class Trigonometry:
+    input_widths = (2,)
+    outputs = (Output((3,)),)
+
+    def probe_parameters(self):
+        return {}
+
+    def build(self, xp, parameters):
+        return lambda x: (xp.stack([xp.sin(x[0]), xp.cos(x[0]), xp.atan2(x[0], x[1])]),)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_the_polynomials_match_the_c_library(device, dtype):
+    special = torch.tensor([0, 1e-30, 1, -1, math.pi / 2, math.pi, -math.pi, math.nan])
+    x = torch.randn(20_000, 2, dtype=dtype) * 10 ** (5 * torch.rand(20_000, 1) - 2)
+    x = torch.cat([x, torch.cartesian_prod(special, special).to(dtype)]).to(device)
+    (ours,) = fused.compile_program(Trigonometry(), x.device, dtype)({})(x)
+    a, b = x.cpu().double().numpy().T
+    expected = np.stack([np.sin(a), np.cos(a), np.arctan2(a, b)], axis=1)
+    np.testing.assert_allclose(ours.cpu(), expected, rtol=0, atol=4 * torch.finfo(dtype).eps)
+
+
+@pytest.fixture
+def three_threads():
+    before = torch.get_num_threads()
+    torch.set_num_threads(3)
+    yield
+    torch.set_num_threads(before)
+
+
+def test_one_call_per_step_on_torchs_thread_count(panda, monkeypatch, three_threads):
+    calls, load = [], cpu._load
+
+    def spy(binary):
+        return lambda call, threads: (calls.append(threads), load(binary)(call, threads))
+
+    monkeypatch.setattr(cpu, "_load", spy)
+    controller = Controller(panda, "fused")
+    q, delta = robots.anywhere(panda, 10_001), robots.full_size_deltas(10_001)
+    calls.clear()
+    threaded = controller.step(q, delta)
+    in_parts = [controller.step(*part) for part in zip(q.split(2000), delta.split(2000))]
+    assert calls == [3] + [1] * 6
+    assert torch.equal(threaded, torch.cat(in_parts))
+
+
+def test_python_threads_can_share_a_controller(panda):
+    controller = Controller(panda, "fused")
+    jobs = [(robots.near_rest(rows), robots.full_size_deltas(rows)) for rows in range(500, 564)]
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(lambda job: controller.step(*job), jobs))
+    assert all(torch.equal(result, controller.step(*job)) for result, job in zip(results, jobs))
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="the flags are for x86-64")
+@pytest.mark.parametrize("flag", ["-mno-avx512f", "-mno-avx"])
+@pytest.mark.parametrize("compiler", ["gcc", "clang"])
+def test_narrower_vectors_and_both_compilers(panda, monkeypatch, compiler, flag):
+    if shutil.which(compiler) is None:
+        pytest.skip(f"{compiler} is not installed")
+    monkeypatch.setenv("CC", compiler)
+    monkeypatch.setitem(cpu._TUNING, "x86_64", ("-march=native", flag))
+    q, delta = robots.near_rest(101), robots.full_size_deltas(101)
+    targets, expected = (Controller(panda, name).step(q, delta) for name in ("fused", "torch"))
+    assert torch.allclose(targets, expected, rtol=0, atol=2e-4)

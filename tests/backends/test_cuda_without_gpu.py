@@ -1,0 +1,155 @@
+"""The CUDA source through the real NVRTC, and its launch through a recording driver."""
+
+import math
+import os
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from ee_control import EEControlError
+from ee_control.backends import eager, fused
+from ee_control.backends.fused import cuda
+from ee_control.backends.fused.driver import Driver
+from ee_control.backends.fused.nvrtc import load_nvrtc
+from ee_control.backends.fused.source import kernel_source, row_function
+from ee_control.law.command import Command
+from ee_control.law.program import JacobianProgram, PoseProgram
+from ee_control.law.settings import Settings
+from ee_control.law.step import StepProgram
+from tests.support import recording_driver, robots
+from tests.support.recording_driver import CONTEXT
+
+STREAM = 0x7F00_0000_0000
+MOVE = Command("rotation_vector", relative=True)
+IN_MANISKILL = Command("euler_xyz", True, True, True, True, normalized=True)
+PROGRAMS = {
+    "pose": PoseProgram,
+    "jacobian": JacobianProgram,
+    "step": lambda chain: StepProgram(chain, MOVE, "accurate"),
+    "single step": lambda chain: StepProgram(chain, Command("euler_xyz", True), "maniskill_gpu"),
+    "solve": lambda chain: StepProgram(
+        chain, Command("quaternion", False), "accurate", 0, False, True
+    ),
+    "everything": lambda chain: StepProgram(chain, IN_MANISKILL, "accurate", 1, True, True, True),
+}
+
+
+@pytest.fixture(scope="module")
+def nvrtc():
+    try:
+        return load_nvrtc()
+    except EEControlError:
+        if os.environ.get("EE_CONTROL_TEST_NVRTC"):
+            raise
+        pytest.skip("needs NVRTC: pip install nvidia-cuda-nvrtc")
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_nvrtc_compiles_the_body_that_the_cpu_runs(nvrtc, panda, name, dtype):
+    program = PROGRAMS[name](panda)
+    source = kernel_source(program, dtype, "cuda")
+    assert row_function(program, dtype) in source
+    assert row_function(program, dtype) in kernel_source(program, dtype, "cpu")
+    image, _ = nvrtc.compile(source, nvrtc.target_for(80))
+    assert image.startswith(b"\x7fELF")
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_float32_kernels_use_no_doubles_and_no_local_arrays(nvrtc, panda, name):
+    ptx, _ = nvrtc.compile(
+        kernel_source(PROGRAMS[name](panda), torch.float32, "cuda"), "compute_80"
+    )
+    assert b".entry ee_kernel" in ptx
+    assert b".f64" not in ptx
+    assert b".local" not in ptx
+
+
+def test_a_gpu_newer_than_nvrtc_gets_ptx_and_an_older_one_a_reason(nvrtc):
+    assert nvrtc.target_for(990) == f"compute_{max(nvrtc.architectures)}"
+    with pytest.raises(EEControlError, match="cannot compile for sm_20"):
+        nvrtc.target_for(20)
+
+
+def test_a_failed_compile_carries_the_log(nvrtc):
+    with pytest.raises(EEControlError, match="no_such_type"):
+        nvrtc.compile("no_such_type x;", "sm_80")
+
+
+@pytest.fixture(scope="module")
+def on_host(panda, tmp_path_factory):
+    if shutil.which("c++") is None:
+        pytest.skip("needs a C++ compiler, to run the CUDA source on the host")
+    program = StepProgram(panda, MOVE, "accurate", diagnose=True)
+    source = kernel_source(program, torch.float32, "cuda")
+    return program, source, recording_driver.compile_for_host(source, tmp_path_factory.mktemp("cu"))
+
+
+@pytest.fixture
+def gpu(nvrtc, on_host, monkeypatch):
+    """The product's CUDA path for device 1, given host tensors and the recording driver."""
+    program, source, run_grid = on_host
+    recorder, streams = recording_driver.RecordingDriver(run_grid), {0: 0, 1: STREAM}
+    driver = Driver(recorder.library)
+    monkeypatch.setattr(cuda, "load_driver", lambda: driver)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", {1: (8, 0)}.get)
+    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", streams.get, raising=False)
+    parameters = program.parameters(Settings(), torch.finfo().eps)
+    reference = eager.compile_program(program, torch.device("cpu"), torch.float32)(parameters)
+    kernel = fused.bind(program, torch.float32, parameters, cuda.launcher(source, 1), None)
+    recorder.calls.clear()
+    return SimpleNamespace(kernel=kernel, reference=reference, driver=recorder, streams=streams)
+
+
+def commands(rows=3):
+    return robots.near_rest(rows), robots.full_size_deltas(rows)
+
+
+@pytest.mark.parametrize("rows", [1, 64, 130])
+def test_one_launch_carries_the_right_arguments(gpu, rows):
+    q, delta = commands(rows)
+    delta[rows // 2 :: 64, 0] = math.nan
+    gpu.driver.contexts.append(CONTEXT + 1)
+    results = gpu.kernel(q.T.contiguous().T, torch.cat([q, delta], dim=1)[:, 7:])
+    assert gpu.driver.images == [b"\x7fELF"]
+    assert gpu.driver.calls == ["cuCtxGetCurrent", "cuLaunchKernel"]
+    (launch,) = gpu.driver.launches
+    assert (launch.grid, launch.block) == ((math.ceil(rows / 64), 1, 1), (64, 1, 1))
+    assert (launch.shared_bytes, launch.extra) == (0, None)
+    torch.testing.assert_close(results, gpu.reference(q, delta), rtol=0, atol=2e-4, equal_nan=True)
+
+
+def test_an_empty_batch_launches_nothing(gpu):
+    assert gpu.kernel(*commands(0))[0].shape == (0, 7)
+    assert gpu.driver.calls == []
+
+
+def test_each_launch_takes_the_current_stream_of_the_tensors_device(gpu):
+    for stream in (STREAM, STREAM + 8, 0):
+        gpu.streams[1] = stream
+        gpu.kernel(*commands())
+    assert [launch.stream for launch in gpu.driver.launches] == [STREAM, STREAM + 8, None]
+
+
+def test_another_devices_context_is_set_aside_and_restored(gpu):
+    gpu.driver.contexts.append(CONTEXT)
+    gpu.kernel(*commands())
+    assert gpu.driver.launches[0].context == CONTEXT + 1
+    assert gpu.driver.contexts == [None, CONTEXT]
+
+
+def test_a_new_thread_needs_no_context_of_its_own(gpu):
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(gpu.kernel, *commands()).result()
+        assert pool.submit(lambda: gpu.driver.contexts).result() == [None]
+    assert gpu.driver.launches[0].context == CONTEXT + 1
+
+
+def test_a_failed_launch_raises_and_restores_the_context(gpu):
+    gpu.driver.launch_status = 701
+    with pytest.raises(EEControlError, match=r"cuLaunchKernel.*CUDA_ERROR_FROM_THE_STAND_IN"):
+        gpu.kernel(*commands())
+    assert gpu.driver.contexts == [None]

@@ -1,0 +1,40 @@
+import os
+
+import pytest
+import torch
+
+from ee_control.backends import chooser
+from tests.support import robots
+from tests.support.gpu import needs_gpu
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_kernel_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("EE_CONTROL_CACHE_DIR", str(tmp_path_factory.mktemp("kernels")))
+        patch.delenv("EE_CONTROL_BACKEND", raising=False)
+        patch.delenv("EE_CONTROL_SETTINGS", raising=False)
+        yield
+
+
+@pytest.fixture(autouse=True)
+def _fresh_process_state(monkeypatch):
+    monkeypatch.setattr(chooser, "_warned", set())
+    torch.manual_seed(0)
+    yield
+    os.environ.pop("EE_CONTROL_SETTINGS", None)
+
+
+@pytest.fixture(params=["fused", "torch"])
+def backend(request):
+    return request.param
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_gpu)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def panda():
+    return robots.panda()

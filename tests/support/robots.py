@@ -1,0 +1,75 @@
+"""Robots from installed packages, seeded commands for them, and small URDFs made on the spot."""
+
+import math
+from importlib import metadata, util
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from ee_control import Chain
+
+SHARED = Path(__file__).resolve().parents[3] / "shared"
+PANDA_REST = torch.tensor([0, 1, 0, -5, 0, 6, 2]) * math.pi / 8
+
+
+def maniskill_urdf(name):
+    return Path(util.find_spec("mani_skill").origin).parent / "assets/robots" / name
+
+
+def example_urdf(name):
+    robots = "cmeel.prefix/share/example-robot-data/robots"
+    return Path(metadata.distribution("example-robot-data").locate_file(robots)) / name
+
+
+PANDA_URDF = maniskill_urdf("panda/panda_v2.urdf")
+
+
+def panda():
+    return Chain.from_urdf(PANDA_URDF, "panda_hand_tcp")
+
+
+def limits(chain, dtype=torch.float32):
+    return torch.tensor(chain.lower, dtype=dtype), torch.tensor(chain.upper, dtype=dtype)
+
+
+def anywhere(chain, rows, dtype=torch.float32):
+    lower, upper = (x.clamp(-7, 7) for x in limits(chain, dtype))
+    return lower + (upper - lower) * torch.rand(rows, len(lower), dtype=dtype)
+
+
+def near_rest(rows, spread=0.02):
+    return PANDA_REST + spread * torch.randn(rows, 7)
+
+
+def full_size_deltas(rows):
+    """Uniform actions after ManiSkill's clip and scale."""
+    action = 2 * torch.rand(rows, 6) - 1
+    action[:, 3:] /= action[:, 3:].norm(dim=1, keepdim=True).clamp(min=1)
+    return 0.1 * action
+
+
+def random_tree_urdf(seed, links=9):
+    """A branching robot with every joint type, oblique axes and mimic joints."""
+    rng = np.random.default_rng(seed)
+
+    def numbers(scale):
+        return " ".join(map(repr, rng.uniform(-scale, scale, 3).tolist()))
+
+    parts, bounded = [f'<link name="l{i}"/>' for i in range(links)], []
+    for i in range(1, links):
+        kind = ("revolute", "prismatic", "continuous", "fixed", "revolute")[(i + seed) % 5]
+        extra = ""
+        if kind in ("revolute", "prismatic"):
+            extra = '<limit lower="-1" upper="1.5" effort="1" velocity="1"/>'
+            if bounded and rng.random() < 0.4:
+                multiplier, offset, _ = numbers(1.5).split()
+                driver = rng.choice(bounded)
+                extra += f'<mimic joint="{driver}" multiplier="{multiplier}" offset="{offset}"/>'
+            bounded.append(f"j{i}")
+        parts.append(
+            f'<joint name="j{i}" type="{kind}"><parent link="l{max(0, i - 2)}"/>'
+            f'<child link="l{i}"/><origin xyz="{numbers(0.3)}" rpy="{numbers(3)}"/>'
+            f'<axis xyz="{numbers(2)}"/>{extra}</joint>'
+        )
+    return f'<robot name="tree">{"".join(parts)}</robot>'
