@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import warnings
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import torch
@@ -38,7 +39,7 @@ def choose(
     passed_over = []
     for name in _FASTEST_FIRST if requested == "auto" else [requested]:
         try:
-            compiled = [_prepare(_FASTEST_FIRST[name], p, device, dtype) for p in programs]
+            compiled = _prepare(_FASTEST_FIRST[name], programs, device, dtype)
         except BackendError as reasons:
             passed_over.append(f"The {name!r} backend cannot run on {device}. {reasons}")
             continue
@@ -49,23 +50,31 @@ def choose(
 
 
 def _prepare(
-    backend: Backend, program: Program, device: torch.device, dtype: torch.dtype
-) -> Compiled:
+    backend: Backend, programs: Sequence[Program], device: torch.device, dtype: torch.dtype
+) -> list[Compiled]:
     reasons = backend.reasons_not_to_run(device, dtype)
     if reasons:
         raise BackendError(" ".join(reasons))
-    compiled = backend.compile_program(program, device, dtype)
+    # Compilers run outside the interpreter lock, so the programs compile side by side.
+    with ThreadPoolExecutor(len(programs)) as pool:
+        compiled = list(pool.map(lambda p: backend.compile_program(p, device, dtype), programs))
+    for program, candidate in zip(programs, compiled):
+        _probe(program, candidate, device, dtype, compare=backend is not eager)
+    return compiled
 
+
+def _probe(
+    program: Program, compiled: Compiled, device: torch.device, dtype: torch.dtype, compare: bool
+) -> None:
     # The reference runs too: that uploads its constants, so no later call waits for a copy.
     parameters = program.probe_parameters()
     samples = program.probe_inputs(np.random.default_rng(0), _PROBE_ROWS)
     inputs = [torch.tensor(sample.tolist(), dtype=dtype, device=device) for sample in samples]
     answers = compiled(parameters)(*inputs)
-    if backend is not eager:
+    if compare:
         expected = eager.compile_program(program, device, dtype)(parameters)(*inputs)
         if not all(map(_agree, program.outputs, answers, expected)):
             raise BackendError("Its answers differ from the reference. Please report this.")
-    return compiled
 
 
 def _agree(output: Output, answer: Tensor, expected: Tensor) -> bool:

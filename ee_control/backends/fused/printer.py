@@ -10,6 +10,8 @@ from collections.abc import Iterator, Sequence
 
 from ee_control.backends.fused.trace import Loop, Symbol
 
+# Ending a block costs a little speed, so this is above the length of a seven-joint arm's loop.
+_STATEMENTS_PER_BLOCK = 1600
 _SPELLINGS = {
     "add": "{} + {}",
     "sub": "{} - {}",
@@ -57,10 +59,13 @@ def _needed(results: Sequence[Symbol]) -> set[Symbol]:
 
 
 def _block(statements: Sequence[Symbol | Loop], needed: set[Symbol], pad: str) -> Iterator[str]:
-    for statement in statements:
+    kept = [s for s in statements if isinstance(s, Loop) or (s in needed and s.op != "constant")]
+    for count, statement in enumerate(kept, start=1):
         if isinstance(statement, Loop):
             yield from _loop(statement, needed, pad)
-        elif statement in needed and statement.op != "constant":
+        else:
+            if count % _STATEMENTS_PER_BLOCK == 0:
+                yield f"{pad}EE_END_BLOCK(before_{_name(statement)})"
             yield f"{pad}const {_type(statement)} {_name(statement)} = {_expression(statement)};"
 
 

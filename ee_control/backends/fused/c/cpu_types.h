@@ -24,6 +24,14 @@ typedef int flag __attribute__((vector_size(EE_BYTES)));
 #define EE_INFINITY __builtin_inf()
 #define EE_NAN __builtin_nan("")
 
+/* GCC's compile time grows with the square of a basic block's length. This ends a block, and
+   emits no instruction. */
+#ifdef __clang__
+#define EE_END_BLOCK(label)
+#else
+#define EE_END_BLOCK(label) __asm__ goto("" :::: label); label:;
+#endif
+
 #define ee_not(a) (~(a))
 #define ee_less(a, b) ((flag)((a) < (b)))
 #define ee_less_equal(a, b) ((flag)((a) <= (b)))

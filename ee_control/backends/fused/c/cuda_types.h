@@ -7,6 +7,7 @@ typedef bool flag;
 #define EE_FALSE false
 #define EE_INFINITY __int_as_float(0x7f800000)
 #define EE_NAN __int_as_float(0x7fc00000)
+#define EE_END_BLOCK(label)
 
 #define ee_not(a) (!(a))
 #define ee_less(a, b) ((a) < (b))
