@@ -41,7 +41,7 @@ class Controller:
 
     Args:
         chain: The joints to move.
-        backend: ``"auto"``, ``"fused"`` or ``"torch"``. Only ``"auto"`` falls back.
+        backend: ``"auto"``, or a name from docs/backends.md. Only ``"auto"`` falls back.
         device, dtype: Those of every tensor given and returned.
         settings: ``preset``, ``max_joint_step``, ``max_iterations``, ``rotation_weight`` and
             ``tolerance``; see docs/api.md.

@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -38,3 +39,9 @@ def device(request):
 @pytest.fixture(scope="session")
 def panda():
     return robots.panda()
+
+
+def pytest_collection_finish():
+    # ManiSkill collects garbage whenever it builds or closes a scene. Setting aside everything that
+    # has been imported makes that quick.
+    gc.freeze()

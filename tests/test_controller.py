@@ -179,7 +179,7 @@ def test_wrong_tensors_are_named(panda, backend, q, delta, words):
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
-        ({"backend": "fuzed"}, "backend 'fuzed'.*'auto', 'fused', 'torch'"),
+        ({"backend": "fuzed"}, "backend 'fuzed'.*'auto', 'fused', .*'torch'"),
         ({"preset": "fast"}, "preset 'fast'.*'accurate', 'maniskill_gpu'"),
         ({"max_iteration": 3}, "setting 'max_iteration'. Did you mean 'max_iterations'"),
         ({"max_iterations": 2.5}, "max_iterations must be a whole number"),

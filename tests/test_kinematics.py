@@ -1,5 +1,6 @@
 import json
 import pickle
+from importlib import metadata
 
 import numpy as np
 import pytest
@@ -55,6 +56,9 @@ def test_random_trees_match_pinocchio_from_any_base(tmp_path, seed, backend, dev
 @pytest.mark.parametrize("file", ORACLE, ids=lambda file: getattr(file, "stem", "none"))
 def test_oracle(file, backend, device, dtype, tolerance):
     oracle = json.loads(file.read_text())
+    package, version = oracle["source"]["package"], oracle["source"]["version"]
+    if metadata.version(package) != version:
+        pytest.skip(f"this file describes a robot of {package} {version}")
     locate = robots.maniskill_urdf if file.stem.startswith("ms_") else robots.example_urdf
     path = locate(oracle["source"]["path"].split("/robots/", 1)[1])
     chain = Chain.from_urdf(path, oracle["tip"], oracle["base"])

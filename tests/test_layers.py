@@ -11,7 +11,7 @@ import ee_control
 
 PACKAGE = Path(ee_control.__file__).parent
 LAYERS = [
-    *("errors", "arrays", "rotations", "robot", "law", "backends", "tensors"),
+    *("errors", "isolation", "arrays", "rotations", "robot", "law", "backends", "tensors"),
     *("kinematics", "controller", "__init__", "maniskill", "cli", "__main__"),
 ]
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Callable, Protocol
 
 import torch
+from torch.autograd import forward_ad
 
 from ee_control.law.program import Parameters, Program
 
@@ -26,6 +27,15 @@ class Backend(Protocol):
         self, program: Program, device: torch.device, dtype: torch.dtype
     ) -> Compiled:
         """Raises ``BackendError`` if that fails."""
+
+
+def needs_torch(*inputs: torch.Tensor) -> bool:
+    """Whether native code, which reads raw memory behind torch's back, would lose something:
+    a derivative, a ``torch.jit`` trace, or the sign of a lazily negated view."""
+    for x in inputs:
+        if (x.requires_grad and torch.is_grad_enabled()) or x.is_neg():
+            return True
+    return bool(forward_ad._current_level >= 0 or torch.jit.is_tracing())
 
 
 def working_eps(dtype: torch.dtype) -> float:

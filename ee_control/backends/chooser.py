@@ -13,17 +13,24 @@ from torch import Tensor
 
 from ee_control.backends import eager, fused
 from ee_control.backends.base import Backend, Compiled
+from ee_control.backends.peers import fast_kinematics, pytorch_kinematics
 from ee_control.errors import BackendError, FallbackWarning, InputError, unknown_choice
 from ee_control.law.program import Output, Program
 
-_FASTEST_FIRST: dict[str, Backend] = {"fused": fused, "torch": eager}
+BACKENDS: dict[str, Backend] = {
+    "fused": fused,
+    "fast_kinematics": fast_kinematics,
+    "torch": eager,
+    "pytorch_kinematics": pytorch_kinematics,
+}
+"""In the order that "auto" tries them: the fewest operations per step first."""
 _PROBE_ROWS = 19  # More than one vector of lanes, and a short last one.
 _PROBE_TOLERANCE = 2e-3
 _warned: set[str] = set()
 
 
 def check_backend_name(name: object, what: str = "backend") -> None:
-    choices = ["auto", *_FASTEST_FIRST]
+    choices = ["auto", *BACKENDS]
     if name not in choices:
         raise InputError(unknown_choice(what, name, choices))
 
@@ -36,17 +43,24 @@ def choose(
     if requested == "auto":
         requested = os.environ.get("EE_CONTROL_BACKEND", "").strip() or "auto"
         check_backend_name(requested, "EE_CONTROL_BACKEND")
-    passed_over = []
-    for name in _FASTEST_FIRST if requested == "auto" else [requested]:
+    passed_over, cause = [], None
+    for name in BACKENDS if requested == "auto" else [requested]:
         try:
-            compiled = _prepare(_FASTEST_FIRST[name], programs, device, dtype)
-        except BackendError as reasons:
+            compiled = _prepare(BACKENDS[name], programs, device, dtype)
+        except Exception as problem:
+            # Other people's packages raise anything, and that is a reason like any other.
+            reasons = (
+                str(problem)
+                if isinstance(problem, BackendError)
+                else f"It raised {type(problem).__name__}: {problem}. Use another backend."
+            )
+            cause = problem
             passed_over.append(f"The {name!r} backend cannot run on {device}. {reasons}")
             continue
         if passed_over:
-            _warn_once(f"Using the slower {name!r} backend. {' '.join(passed_over)}")
+            _warn_once("\n".join([f"Using the slower {name!r} backend.", *passed_over]))
         return name, compiled
-    raise BackendError(" ".join(passed_over))
+    raise BackendError("\n".join(passed_over)) from cause
 
 
 def _prepare(
@@ -55,8 +69,9 @@ def _prepare(
     reasons = backend.reasons_not_to_run(device, dtype)
     if reasons:
         raise BackendError(" ".join(reasons))
-    # Compilers run outside the interpreter lock, so the programs compile side by side.
-    with ThreadPoolExecutor(len(programs)) as pool:
+    # Compilers run outside the interpreter lock, so the programs compile side by side. A new thread
+    # is also outside the caller's inference mode, so what it builds can be differentiated later.
+    with ThreadPoolExecutor(len(programs) if backend is fused else 1) as pool:
         compiled = list(pool.map(lambda p: backend.compile_program(p, device, dtype), programs))
     for program, candidate in zip(programs, compiled):
         _probe(program, candidate, device, dtype, compare=backend is not eager)
@@ -74,7 +89,9 @@ def _probe(
     if compare:
         expected = eager.compile_program(program, device, dtype)(parameters)(*inputs)
         if not all(map(_agree, program.outputs, answers, expected)):
-            raise BackendError("Its answers differ from the reference. Please report this.")
+            raise BackendError(
+                "Its answers differ from the reference. Use another backend, and please report it."
+            )
 
 
 def _agree(output: Output, answer: Tensor, expected: Tensor) -> bool:

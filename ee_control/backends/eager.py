@@ -16,6 +16,7 @@ from torch import Tensor
 
 from ee_control.arrays import Array, State
 from ee_control.backends.base import Compiled, Kernel, working_dtype
+from ee_control.law.kinematics import Model
 from ee_control.law.program import Parameters, Program
 
 # Below this, an operation costs the same however many rows it has.
@@ -26,13 +27,16 @@ def reasons_not_to_run(device: torch.device, dtype: torch.dtype) -> list[str]:
     return []
 
 
-def compile_program(program: Program, device: torch.device, dtype: torch.dtype) -> Compiled:
+def compile_program(
+    program: Program, device: torch.device, dtype: torch.dtype, model_class: type[Model] = Model
+) -> Compiled:
     working = working_dtype(dtype)
     xp = _arrays_on(device, working)
+    model = model_class(xp, program.chain)
 
     def bind(parameters: Parameters) -> Kernel:
         values = {k: xp.constant(v) if isinstance(v, tuple) else v for k, v in parameters.items()}
-        function = program.build(xp, values)
+        function = program.build(xp, values, model)
 
         def kernel(*inputs: Tensor) -> list[Tensor]:
             outputs = function(*(x.to(working).T.contiguous() for x in inputs))

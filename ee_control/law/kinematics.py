@@ -54,18 +54,27 @@ class Model:
 
     def evaluate(self, q: Array) -> tuple[Pose, Array]:
         """The tip's pose, and the Jacobian's columns as ``(N, 6)``, at ``q`` of shape ``(N,)``."""
-        frames, tip = self._frames(q)
-        return tip, self._columns(frames, tip.position)
+        tip, columns = self._evaluate_segments(self._positions(q))
+        if self._coupled:
+            columns = self._xp.sum(self._coupling[:, :, None] * columns[:, None])
+        return tip, columns
 
     def pose(self, q: Array) -> Pose:
-        return self._frames(q)[1]
+        return self._frames(self._positions(q))[1]
 
-    def _frames(self, q: Array) -> tuple[list[Array], Pose]:
+    def _positions(self, q: Array) -> Array:
+        """``(S,)`` the position of each moving joint."""
+        return self._xp.sum(self._coupling * q, axis=1) + self._offsets if self._coupled else q
+
+    def _evaluate_segments(self, positions: Array) -> tuple[Pose, Array]:
+        """``evaluate`` as if all S joints were independent. A peer backend replaces this."""
+        frames, tip = self._frames(positions)
+        return tip, self._columns(frames, tip.position)
+
+    def _frames(self, positions: Array) -> tuple[list[Array], Pose]:
         """Each joint's ``(3, 4)`` frame in the base, and the tip's pose."""
         xp = self._xp
-        if self._coupled:
-            q = xp.sum(self._coupling * q, axis=1) + self._offsets
-        q = q[:, None, None]
+        q = positions[:, None, None]
         in_previous = self._fixed + xp.sin(q) * self._by_sin + xp.cos(q) * self._by_cos
         if self._any_slides:
             in_previous = in_previous + q * self._by_slide
@@ -84,10 +93,7 @@ class Model:
         if self._any_slides:
             turns = 1.0 - self._slides
             linear, axes = linear * turns + axes * self._slides, axes * turns
-        columns = xp.transpose(xp.concat([linear, axes]))
-        if self._coupled:
-            columns = xp.sum(self._coupling[:, :, None] * columns[:, None])
-        return columns
+        return xp.transpose(xp.concat([linear, axes]))
 
     def _table(self, values: Floats) -> Array:
         # Files write a right angle as 1.57079632679, whose cosine is 5e-12. Dropping what the

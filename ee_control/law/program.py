@@ -30,6 +30,9 @@ class Program(Protocol):
     """A hashable description of a function from input vectors to output arrays, row by row."""
 
     @property
+    def chain(self) -> Chain: ...
+
+    @property
     def input_widths(self) -> tuple[int, ...]: ...
 
     @property
@@ -37,7 +40,7 @@ class Program(Protocol):
 
     def __hash__(self) -> int: ...
 
-    def build(self, xp: Arrays, parameters: Mapping[str, Array]) -> RowFunction: ...
+    def build(self, xp: Arrays, parameters: Mapping[str, Array], model: Model) -> RowFunction: ...
 
     def probe_parameters(self) -> Parameters:
         """A value for every parameter, under which two correct backends agree closely."""
@@ -76,9 +79,7 @@ class PoseProgram(_OfJoints):
     def outputs(self) -> tuple[Output, ...]:
         return (Output((7,), is_pose=True),)
 
-    def build(self, xp: Arrays, parameters: Mapping[str, Array]) -> RowFunction:
-        model = Model(xp, self.chain)
-
+    def build(self, xp: Arrays, parameters: Mapping[str, Array], model: Model) -> RowFunction:
         def pose(q: Array) -> tuple[Array, ...]:
             tip = model.pose(q)
             quaternion = rotations.with_positive_w(xp, rotations.normalize(xp, tip.quaternion))
@@ -94,6 +95,5 @@ class JacobianProgram(_OfJoints):
     def outputs(self) -> tuple[Output, ...]:
         return (Output((6, len(self.chain.joint_names))),)
 
-    def build(self, xp: Arrays, parameters: Mapping[str, Array]) -> RowFunction:
-        model = Model(xp, self.chain)
+    def build(self, xp: Arrays, parameters: Mapping[str, Array], model: Model) -> RowFunction:
         return lambda q: (xp.transpose(model.evaluate(q)[1]),)

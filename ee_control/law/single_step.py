@@ -17,9 +17,12 @@ def damping_for(solver_type: str, eps: float) -> float:
 
 
 def joint_change(xp: Arrays, columns: Array, aim: Aim, damping: Array) -> Array:
-    """``(JᵀJ + damping I)⁻¹ Jᵀ e`` as ``(N,)``, from the ``(N, 6)`` columns of ``J``."""
+    """``(JᵀJ + damping I)⁻¹ Jᵀ e`` as ``(N,)``, from the ``(N, 6)`` columns of ``J``.
+
+    Given only ``(N, 3)``, it solves for the position alone.
+    """
     euler = rotations.to_euler_xyz(xp, aim.turn) if aim.euler_xyz is None else aim.euler_xyz
-    error = xp.concat([aim.translation, euler])
+    error = xp.concat([aim.translation, euler])[: len(columns[0])]
     diagonal = damping * xp.constant((1.0,) * min(len(columns), len(error)))
     # The two forms are equal, but only the smaller Gram matrix has full rank.
     if len(columns) < len(error):

@@ -39,6 +39,8 @@ class StepProgram:
     """Whether the parameter ``alpha`` scales the final joint change."""
     diagnose: bool = False
     report_goal: bool = False
+    position_only: bool = False
+    """Whether the ``maniskill_gpu`` preset leaves the orientation free."""
 
     @property
     def free_joints(self) -> int:
@@ -55,8 +57,8 @@ class StepProgram:
         goal = (Output((7,), is_pose=True),) if self.report_goal else ()
         return (Output((self.free_joints,)), *diagnostics, *goal)
 
-    def build(self, xp: Arrays, parameters: Mapping[str, Array]) -> RowFunction:
-        return _Step(self, xp, parameters)
+    def build(self, xp: Arrays, parameters: Mapping[str, Array], model: Model) -> RowFunction:
+        return _Step(self, xp, parameters, model)
 
     def parameters(
         self,
@@ -96,9 +98,11 @@ class StepProgram:
 class _Step:
     """A ``StepProgram`` on one implementation of the arrays."""
 
-    def __init__(self, program: StepProgram, xp: Arrays, parameters: Mapping[str, Array]) -> None:
+    def __init__(
+        self, program: StepProgram, xp: Arrays, parameters: Mapping[str, Array], model: Model
+    ) -> None:
         self._program, self._xp, self._parameters = program, xp, parameters
-        self._model = Model(xp, program.chain)
+        self._model = model
         self._free = program.free_joints
         self._lower = xp.constant(program.chain.lower[: self._free])
         self._upper = xp.constant(program.chain.upper[: self._free])
@@ -153,6 +157,8 @@ class _Step:
         """The joint targets, and their weighted error if the solver knows it, else None."""
         xp, parameters = self._xp, self._parameters
         if self._program.preset == "maniskill_gpu":
+            if self._program.position_only:
+                columns = columns[:, :3]
             change = single_step.joint_change(xp, columns, aimed, parameters["damping"])
             target = start + parameters["alpha"] * change
             return xp.where(xp.any(~is_finite(xp, target)), start, target), None

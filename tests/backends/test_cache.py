@@ -40,7 +40,7 @@ def test_another_compiler_or_processor_compiles_again(panda, compilations, monke
     Kinematics(panda, "fused")
     monkeypatch.setattr(cpu, "_processor", lambda: "another node")
     Kinematics(panda, "fused")
-    monkeypatch.setattr(cpu, "_version", lambda compiler: "cc 99")
+    monkeypatch.setattr(cpu, "compiler_version", lambda compiler: "cc 99")
     Kinematics(panda, "fused")
     monkeypatch.setenv("CC", shlex.join([*cpu.find_compiler(), "-g0"]))
     Kinematics(panda, "fused")

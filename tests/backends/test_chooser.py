@@ -1,9 +1,12 @@
 """Each fallback is tested by breaking the backend above it."""
 
+import sys
+
 import pytest
 import torch
 
 from ee_control import Controller, EEControlError, FallbackWarning, Kinematics
+from ee_control.backends import eager
 from ee_control.backends.fused import printer, source
 from tests.support import robots
 
@@ -45,6 +48,16 @@ def test_auto_warns_once_and_steps_on_torch(panda, reason):
     assert {controller.backend for controller in controllers} == {"torch"}
     q, delta = robots.near_rest(4), robots.full_size_deltas(4)
     assert torch.equal(controllers[0].step(q, delta), Controller(panda, "torch").step(q, delta))
+
+
+def test_with_torch_broken_too_auto_steps_on_pytorch_kinematics(panda, monkeypatch, tmp_path):
+    no_compiler(monkeypatch, tmp_path)
+    monkeypatch.setattr(eager, "reasons_not_to_run", lambda device, dtype: ["Broken."])
+    with pytest.warns(FallbackWarning, match=r"(?s)'fused'.*'fast_kinematics'.*'torch'.*Broken"):
+        assert Controller(panda).backend == "pytorch_kinematics"
+    monkeypatch.setitem(sys.modules, "pytorch_kinematics", None)
+    with pytest.raises(EEControlError, match=r"(?s)No C compiler.*Broken.*pip install pytorch_kin"):
+        Controller(panda)
 
 
 def test_a_named_backend_raises_instead(panda, reason, monkeypatch):

@@ -17,13 +17,14 @@ from tests.support import robots
 
 @dataclass(frozen=True)
 class Trigonometry:
+    chain = robots.panda()
     input_widths = (2,)
     outputs = (Output((3,)),)
 
     def probe_parameters(self):
         return {}
 
-    def build(self, xp, parameters):
+    def build(self, xp, parameters, model):
         return lambda x: (xp.stack([xp.sin(x[0]), xp.cos(x[0]), xp.atan2(x[0], x[1])]),)
 
 

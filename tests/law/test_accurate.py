@@ -125,8 +125,8 @@ def test_float64_converges_to_its_own_precision(panda, backend, reference):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 def test_with_five_joints_position_comes_first(backend, dtype):
-    path = robots.maniskill_urdf("so100/so100.urdf")
-    chain = Chain.from_urdf(path, "Fixed_Jaw_tip")
+    path = robots.example_urdf("so_arm_description/urdf/so101.urdf")
+    chain = Chain.from_urdf(path, "gripper_frame_link")
     reference = Reference(path, chain)
     q = 0.5 * robots.anywhere(chain, 500, dtype)
     delta = reference.delta(q, q + 0.05 * torch.randn_like(q))

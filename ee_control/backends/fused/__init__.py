@@ -10,10 +10,9 @@ from typing import Callable
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from ee_control.backends import eager
-from ee_control.backends.base import Compiled, Kernel
+from ee_control.backends.base import Compiled, Kernel, needs_torch
 from ee_control.backends.fused import cpu, cuda
 from ee_control.backends.fused.source import call_header, kernel_source, pack_parameters
 from ee_control.law.program import Parameters, Program
@@ -22,11 +21,17 @@ from ee_control.law.program import Parameters, Program
 def reasons_not_to_run(device: torch.device, dtype: torch.dtype) -> list[str]:
     reasons = []
     if dtype not in (torch.float32, torch.float64):
-        reasons.append(f"It computes in torch.float32 or torch.float64, not {dtype}.")
+        reasons.append(
+            f"It computes in torch.float32 or torch.float64, not {dtype}; use one of those."
+        )
     if device.type not in ("cpu", "cuda"):
-        reasons.append(f"It runs on 'cpu' and 'cuda' devices, not {device.type!r}.")
+        reasons.append(
+            f"It runs on 'cpu' and 'cuda' devices, not {device.type!r}; use one of those."
+        )
     elif device.type == "cuda" and torch.version.hip:
-        reasons.append("It needs an NVIDIA GPU, and this torch is built for ROCm.")
+        reasons.append(
+            "It needs an NVIDIA GPU, and this torch is built for ROCm; use backend='torch'."
+        )
     return reasons
 
 
@@ -52,16 +57,12 @@ def bind(
     layouts = [(out.shape, torch.bool if out.is_flag else dtype) for out in program.outputs]
 
     def kernel(*inputs: Tensor) -> Sequence[Tensor]:
-        # Forward-mode derivatives and torch.jit.trace would silently miss the kernel's work.
-        if forward_ad._current_level >= 0 or torch.jit.is_tracing():
+        if needs_torch(*inputs):
             return in_torch(*inputs)
         first = inputs[0]
         rows = first.shape[0]
         fields = [rows]
         for x in inputs:
-            # The kernel has no derivative, and would not see the sign of a lazily negated view.
-            if (x.requires_grad and torch.is_grad_enabled()) or x.is_neg():
-                return in_torch(*inputs)
             fields += (x.data_ptr(), *x.stride())
         outputs = [first.new_empty((rows, *shape), dtype=kind) for shape, kind in layouts]
         if rows:

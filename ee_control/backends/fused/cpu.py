@@ -52,7 +52,7 @@ def launcher(source: str) -> Callable[[bytes, int], None]:
     """A function that runs ``source`` on a packed ``ee_call`` with the given number of rows."""
     compiler = find_compiler()
     command = (*compiler, *_FLAGS, *_TUNING.get(platform.machine(), ()))
-    identity = (source, *command, _version(compiler), _processor())
+    identity = (source, *command, compiler_version(compiler), _processor())
     function = _load(cached(identity, lambda: _compile(command, source)))
 
     def launch(call: bytes, rows: int) -> None:
@@ -93,7 +93,7 @@ def _run(command: Sequence[str]) -> str:
 
 
 @cache
-def _version(compiler: tuple[str, ...]) -> str:
+def compiler_version(compiler: tuple[str, ...]) -> str:
     return _run([*compiler, "--version"])
 
 

@@ -15,6 +15,7 @@ import torch
 
 from ee_control.backends.fused.printer import print_body
 from ee_control.backends.fused.trace import Tracer, flatten
+from ee_control.law.kinematics import Model
 from ee_control.law.program import Parameters, Program
 
 ENTRY_POINT = "ee_kernel"
@@ -46,7 +47,7 @@ def row_function(program: Program, dtype: torch.dtype) -> str:
         slot += len(symbols)
     widths = program.input_widths
     inputs = [tracer.leaves("input", *place) for place in zip(_offsets(widths), widths)]
-    results = flatten(program.build(tracer, parameters)(*inputs))
+    results = flatten(program.build(tracer, parameters, Model(tracer, program.chain))(*inputs))
     return (
         "EE_INLINE void ee_row(const scalar *parameter, const real *in, real *out) {\n"
         f"{print_body(tracer.statements, results)}\n}}\n"

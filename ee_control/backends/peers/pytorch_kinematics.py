@@ -1,0 +1,36 @@
+"""The ``pytorch_kinematics`` backend."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from ee_control import rotations
+from ee_control.arrays import Arrays
+from ee_control.backends.base import Compiled
+from ee_control.backends.peers import shared
+from ee_control.backends.versions import package_reasons
+from ee_control.law.kinematics import Pose
+from ee_control.law.program import Program
+
+
+def reasons_not_to_run(device: torch.device, dtype: torch.dtype) -> list[str]:
+    return package_reasons("pytorch_kinematics") + shared.dtype_reasons(dtype)
+
+
+def compile_program(program: Program, device: torch.device, dtype: torch.dtype) -> Compiled:
+    import pytorch_kinematics
+
+    urdf = shared.plain_urdf(program.chain)
+    serial = pytorch_kinematics.build_serial_chain_from_urdf(urdf, shared.TIP_LINK).to(
+        device=device
+    )
+
+    def evaluate(xp: Arrays, positions: Tensor) -> tuple[Pose, Tensor]:
+        # It multiplies matrices, which autocast would do in half precision.
+        with torch.autocast("cuda" if device.type == "cuda" else "cpu", enabled=False):
+            jacobian, transforms = serial.jacobian(positions, ret_eef_pose=True)
+        tip = transforms.movedim(0, -1)
+        return Pose(tip[:3, 3], rotations.from_matrix(xp, tip[:3, :3])), jacobian.permute(2, 1, 0)
+
+    return shared.compile_with(evaluate, program, device)
