@@ -4,18 +4,31 @@ from __future__ import annotations
 
 from ee_control.errors import SimulatorImportError
 
+
+def _advice(problem: Exception) -> str:
+    missing = str(problem.name) if isinstance(problem, ModuleNotFoundError) else ""
+    if missing.startswith("mani_skill"):
+        return 'Install ee_control with its "maniskill" extra.'
+    if missing in ("six", "pkg_resources"):
+        return "SAPIEN 3.0.0b1 does not declare all that it needs: pip install six 'setuptools<82'."
+    if "shared object" in str(problem):
+        return (
+            "SAPIEN needs libX11, and OpenCV needs libGL and libglib "
+            "(on Debian or Ubuntu: apt-get install libx11-6 libgl1 libglib2.0-0)."
+        )
+    return "Reinstalling mani-skill may help."
+
+
 try:
     import mani_skill.envs  # noqa: F401  Registers ManiSkill's tasks.
-except ImportError as problem:
-    _advice = (
-        'Install ee_control with its "maniskill" extra.'
-        if (problem.name or "").split(".")[0] == "mani_skill"
-        else "SAPIEN needs libX11, and OpenCV needs libGL and libglib "
-        "(on Debian or Ubuntu: apt-get install libx11-6 libgl1 libglib2.0-0)."
-        if "shared object" in str(problem)
-        else "Reinstalling mani-skill may help."
-    )
-    raise SimulatorImportError(f"ManiSkill does not import: {problem}. {_advice}") from problem
+except Exception as problem:
+    raise SimulatorImportError(
+        f"ManiSkill does not import: {problem}. {_advice(problem)}"
+    ) from problem
+
+from ee_control.maniskill.release import check_supported
+
+check_supported()
 
 from ee_control.maniskill.defaults import configure
 from ee_control.maniskill.headless import allow_missing_vulkan

@@ -19,6 +19,9 @@ _POSE_FRAMES = tuple(
     for translation in _POSITION_FRAMES
     for rotation in ("root", "body")
 )
+# 3.0.1's default. Earlier releases leave the field None, and then fail at the first step.
+_DEFAULT_ROT_LOWER = -2 * math.pi
+_SOLVER_BEFORE_B22 = {"type": "pseudo_inverse"}
 
 
 def frame_of(config: Any) -> str:
@@ -44,10 +47,12 @@ class LiveFields(NamedTuple):
 
     @classmethod
     def of(cls, config: Any, has_rotation: bool) -> LiveFields:
-        rot_lower = config.rot_lower if has_rotation else None
-        if has_rotation and not isinstance(rot_lower, float):
-            rot_lower = tuple(np.ravel(config.rot_lower).tolist())
-        solver = config.delta_solver_config
+        rot_lower = None
+        if has_rotation:
+            rot_lower = _DEFAULT_ROT_LOWER if config.rot_lower is None else config.rot_lower
+            if not isinstance(rot_lower, float):
+                rot_lower = tuple(np.ravel(rot_lower).tolist())
+        solver = getattr(config, "delta_solver_config", _SOLVER_BEFORE_B22)
         return cls(
             frame_of(config),
             config.use_delta,

@@ -22,8 +22,10 @@ def controlled_chain(articulation: Any, config: Any) -> Chain:
     is the simulator's; limits are the narrower of the simulator's and ``config.urdf_path``'s.
     """
     tree = _read_tree(articulation)
-    base = articulation.root.name if config.root_link_name is None else config.root_link_name
-    chain = cut_chain(tree, config.ee_link, base)
+    base = getattr(config, "root_link_name", None) or articulation.root.name
+    # The default is 3.0.0b5's; later releases require the field.
+    tip = config.ee_link or articulation.joints_map[config.joint_names[-1]].child_link.name
+    chain = cut_chain(tree, tip, base)
     if not set(config.joint_names) & set(chain.joint_names):
         raise tree.error(
             f"None of the controlled joints {list(config.joint_names)} moves {chain.tip!r} "

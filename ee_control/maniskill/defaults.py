@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 from ee_control.backends.chooser import check_backend_name
 from ee_control.errors import InputError
 from ee_control.law.settings import Settings, parse_settings
+from ee_control.maniskill import release
 
-# The process environment is the one store, because spawned workers inherit it.
-_VARIABLE = "EE_CONTROL_SETTINGS"
+# The process environment is the one store, so that it can also be set from outside.
+VARIABLE = "EE_CONTROL_SETTINGS"
 
 
 class Defaults(NamedTuple):
@@ -27,13 +28,13 @@ def configure(backend: str = "auto", **settings: Any) -> None:
     """
     checked = _check(backend, **settings).settings
     plain = {name: getattr(checked, name) for name in settings}
-    os.environ[_VARIABLE] = json.dumps({"backend": backend, **plain})
+    os.environ[VARIABLE] = json.dumps({"backend": backend, **plain})
 
 
 def defaults_for(scene: Any) -> Defaults:
     """The defaults as they were when the environment of this ``ManiSkillScene`` first asked."""
     # Reconfiguring rebuilds the scene, agent and controllers, but hands on this one object.
-    memory = vars(scene.sim_config)
+    memory = vars(release.sim_config(scene))
     if "_ee_control_defaults" not in memory:
         memory["_ee_control_defaults"] = _current()
     defaults: Defaults = memory["_ee_control_defaults"]
@@ -41,12 +42,12 @@ def defaults_for(scene: Any) -> Defaults:
 
 
 def _current() -> Defaults:
-    text = os.environ.get(_VARIABLE, "").strip() or "{}"
+    text = os.environ.get(VARIABLE, "").strip() or "{}"
     try:
         return _check(**json.loads(text))
     except (ValueError, TypeError) as problem:
         raise InputError(
-            f"{_VARIABLE}={text!r} must be a JSON object of configure()'s arguments: {problem}"
+            f"{VARIABLE}={text!r} must be a JSON object of configure()'s arguments: {problem}"
         ) from None
 
 

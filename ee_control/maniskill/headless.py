@@ -20,18 +20,24 @@ class _Inert:
         raise AttributeError(f"A material has no {name!r} here, as there is no Vulkan driver.")
 
 
+def uses_inert_classes() -> bool:
+    return issubclass(sapien.render.RenderMaterial, _Inert)
+
+
 def allow_missing_vulkan() -> bool:
     """Let environments made with ``render_backend="none"`` start without a Vulkan driver.
 
     ManiSkill's tasks create materials even when nothing renders, and SAPIEN needs Vulkan for
     that. Where there is no driver, this replaces its material and texture classes by inert ones
-    for the rest of the process. Where there is one, it does nothing.
+    for the rest of the process. Where there is one, it does nothing. ManiSkill before 3.0.0b22
+    cannot run without a driver even so.
 
     Returns:
         Whether the inert classes are in use.
     """
     try:
-        return isinstance(sapien.render.RenderMaterial(), _Inert)
+        sapien.render.RenderMaterial()
+        return uses_inert_classes()
     except RuntimeError:
         pass
     for name in ("RenderMaterial", "RenderTexture2D"):

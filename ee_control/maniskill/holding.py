@@ -39,7 +39,8 @@ def _holding(controller: Any, like: Tensor) -> Tensor:
     if isinstance(controller, PDJointPosController) and not controller.config.use_delta:
         # The last target rather than the position, or a gripper would let go.
         targets = controller.qpos if controller._target_qpos is None else controller._target_qpos
-        targets = targets[:, getattr(controller, "control_joint_indices", slice(None))]
+        # A mimic controller has fewer actions than joints; before b21, only the first.
+        targets = targets[:, getattr(controller, "control_joint_indices", slice(shape[1]))]
         action[:, : targets.shape[1]] = targets
     if getattr(controller, "_normalize_action", False):
         low, high = controller.action_space_low, controller.action_space_high

@@ -1,13 +1,16 @@
-"""Every attribute of ManiSkill that the plugin replaces, and how to put them back."""
+"""Everything that registering the plugin changes, and how to put it back."""
 
 from __future__ import annotations
 
 import functools
+import multiprocessing
+import os
 from typing import Any
 
 from mani_skill.agents.controllers import PDEEPosControllerConfig, PDEEPoseControllerConfig
 from mani_skill.agents.controllers.base_controller import CombinedController
 
+from ee_control.maniskill import defaults, headless
 from ee_control.maniskill.controllers import EEPosController, EEPoseController
 from ee_control.maniskill.holding import hold_bad_rows
 
@@ -31,9 +34,34 @@ def register() -> None:
     ):
         _replaced.append((owner, name, getattr(owner, name)))
         setattr(owner, name, ours)
+    _inherited_by_workers()[__name__] = _Inheritance()
 
 
 def unregister() -> None:
     """Make controllers built from now on stock's again. Reconfiguring builds new ones."""
     while _replaced:
         setattr(*_replaced.pop())
+    _inherited_by_workers().pop(__name__, None)
+
+
+def _inherited_by_workers() -> dict[str, Any]:
+    """What multiprocessing pickles into each worker that it spawns, ahead of the worker's task."""
+    config: dict[str, Any] = vars(multiprocessing.current_process())["_config"]
+    return config
+
+
+class _Inheritance:
+    """Unpickling this turns the plugin on. A worker would otherwise silently use stock whenever
+    the import sits under a ``__main__`` guard, or came from ``ee-control run``."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # The settings too, since a fork server's environment dates from its start.
+        return _inherit, (os.environ.get(defaults.VARIABLE, ""), headless.uses_inert_classes())
+
+
+def _inherit(settings: str, without_vulkan: bool) -> _Inheritance:
+    register()
+    os.environ[defaults.VARIABLE] = settings
+    if without_vulkan:
+        headless.allow_missing_vulkan()
+    return _Inheritance()

@@ -1,16 +1,18 @@
 """A drop-in keeps what stock's actions mean and what other code reads from the controller."""
 
+from importlib import import_module
+
 import gymnasium as gym
 import numpy as np
 import pytest
 import sapien
 import torch
 from mani_skill.agents.controllers import PDEEPosController, PDEEPoseController
-from mani_skill.trajectory.utils.actions.conversion import from_pd_joint_pos
 
 import ee_control.maniskill as plugin
 from ee_control import EEControlError
 from ee_control.cli import pick
+from ee_control.maniskill import release
 from tests.support import robots
 from tests.support.reference import errors, landed, split_pose
 from tests.support.sim import (
@@ -19,6 +21,7 @@ from tests.support.sim import (
     arm_of,
     drive_targets,
     hand_at_drive_targets,
+    needs_release,
     panda_with,
     place_arm,
     set_qpos,
@@ -54,6 +57,11 @@ def assert_follows_stocks_goals(env, size=1.3):
         env.step(None)
 
 
+def skip_unless_stock_has(fields):
+    if release.is_before("3.0.0b22") and {"root_link_name", "delta_solver_config"} & set(fields):
+        pytest.skip("this config field came in ManiSkill 3.0.0b22")
+
+
 def custom(make, mode="pd_ee_delta_pose", **fields):
     env = make(mode, "Empty-v1", robot_uids=panda_with(**fields))
     env.agent.robot.set_pose(sapien.Pose([0.3, -0.2, 0.5], [0.8, 0, 0, 0.6]))
@@ -62,7 +70,7 @@ def custom(make, mode="pd_ee_delta_pose", **fields):
 
 
 def test_the_headline_runs_on_the_fused_kernel(make_many):
-    arguments = {"render_backend": "none"} if make_many.path == "physx_cuda" else {}
+    arguments = release.state_only_arguments()
     env = gym.make(
         "PickCube-v1", obs_mode="state", control_mode="pd_ee_delta_pose", num_envs=16, **arguments
     )
@@ -72,7 +80,7 @@ def test_the_headline_runs_on_the_fused_kernel(make_many):
     for _ in range(200):
         observation = env.step(env.action_space.sample())[0]
         assert torch.equal(drive_targets(arm), arm.diagnostics.q.cpu().clamp(lower, upper))
-    assert (arm.backend, arm.scene.gpu_sim_enabled) == ("fused", True)
+    assert (arm.backend, release.many_path(arm.scene)) == ("fused", True)
     assert observation.shape == (16, 42)
     assert observation.isfinite().all()
     env.close()
@@ -105,6 +113,7 @@ def test_every_frame_on_a_moved_and_turned_base(make, mode, frame):
     ids=["bounds", "rot_lower", "unnormalised", "link", "held finger", "root", "some joints"],
 )
 def test_config_fields_are_honoured(make, fields, size):
+    skip_unless_stock_has(fields)
     env = make(task="Empty-v1", robot_uids=panda_with(**fields))
     q = robots.PANDA_REST + torch.tensor([0.0, 0.3, 0.5, 0.0, 0.4, 0.0, 0.0])
     set_qpos(env, torch.cat([q, torch.tensor([0.02, 0.02])]).repeat(env.num_envs, 1))
@@ -131,6 +140,7 @@ def test_an_absolute_position_holds_the_orientation(make):
     assert torch.equal(arm.compute_target_pose(before, action).raw_pose, goal)
 
 
+@needs_release("3.0.0b22", "delta_solver_config")
 def test_alpha_scales_the_change_and_type_changes_nothing(make):
     env = make()
     arm = arm_of(env)
@@ -167,6 +177,7 @@ def test_the_limits_of_the_solvers_urdf_apply(make, tmp_path):
     ],
 )
 def test_wrong_config_fields_are_named(make_one, fields, words):
+    skip_unless_stock_has(fields)
     with pytest.raises(EEControlError, match=words):
         make_one(task="Empty-v1", robot_uids=panda_with(**fields))
 
@@ -182,7 +193,10 @@ def test_spaces_drives_and_state_are_stocks(make, mode):
     assert type(arm_of(stock)) in (PDEEPosController, PDEEPoseController)
     assert type(arm_of(ours)) is not type(arm_of(stock))
     assert isinstance(arm_of(ours), type(arm_of(stock)))
-    assert (ours.control_mode, ours.action_space) == (mode, stock.action_space)
+    assert ours.control_mode == mode
+    np.testing.assert_equal(
+        *((env.action_space.low, env.action_space.high) for env in (ours, stock))
+    )
     assert ours.single_observation_space.shape == (49 if "target" in mode else 42,)
     for a, b in zip(arm_of(ours).joints, arm_of(stock).joints):
         for gain in ("stiffness", "damping", "force_limit", "friction"):
@@ -210,6 +224,7 @@ def test_saved_state_restores_the_virtual_target_and_outlives_a_reset(make):
     assert landed(*errors(hand_at_drive_targets(env), split_pose(copies[0]))).all()
 
 
+@needs_release("3.0.0b22", "this signature of compute_ik")
 def test_stocks_solver_is_still_there_to_call(make):
     ours, stock = arm_of(make()), arm_of(make(stock=True))
     goal = ours.compute_target_pose(ours.ee_pose_at_base, 0.02 * arm_action(ours))
@@ -221,8 +236,23 @@ def test_stocks_solver_is_still_there_to_call(make):
     assert ours.root_link.name == stock.root_link.name
 
 
+@pytest.mark.skipif(not release.is_before("3.0.0b7"), reason="only ManiSkill 3.0.0b5 has these")
+def test_the_oldest_release_never_reaches_fast_kinematics(make, monkeypatch):
+    monkeypatch.setattr("mani_skill.agents.controllers.pd_ee_pose.fast_kinematics", None)
+    env = custom(make, ee_link=None)
+    arm = arm_of(env)
+    assert arm.articulation.links[arm.ee_link_idx].name == "panda_link7"
+    action = arm_action(arm)
+    env.step(with_gripper(0 * action))
+    arm.set_action(action)
+    assert torch.allclose(arm.compute_ik(arm._target_pose, action), arm._target_qpos, atol=1e-4)
+
+
 @pytest.mark.parametrize("mode", MODES)
 def test_the_trajectory_converter_still_succeeds(make_one, mode):
+    # Every release has the converter here, some by importing it.
+    replay = import_module("mani_skill.trajectory.replay_trajectory")
+    convert = getattr(replay, "action_conversion", replay).from_pd_joint_pos
     teacher, joint_actions = make_one(), []
     for step in range(pick.STEPS):
         action = pick.pick_action(teacher, step)
@@ -230,6 +260,4 @@ def test_the_trajectory_converter_still_succeeds(make_one, mode):
         action[:, :3] *= 0.8
         teacher.step(action)
         joint_actions.append(torch.cat([arm_of(teacher)._target_qpos[0], action[0, 6:]]).numpy())
-    assert from_pd_joint_pos(mode, joint_actions, make_one("pd_joint_pos"), make_one(mode))[
-        "success"
-    ]
+    assert convert(mode, joint_actions, make_one("pd_joint_pos"), make_one(mode))["success"]

@@ -8,17 +8,22 @@ import torch
 
 import ee_control.maniskill as plugin
 from ee_control.cli import pick
+from ee_control.maniskill import release
 from tests.support import robots
 from tests.support.gpu import no_synchronisation
-from tests.support.reference import errors, split_pose
+from tests.support.reference import Reference, as_array, errors, landed, split_pose
 from tests.support.sim import (
     MODES,
+    all_drive_targets,
     arm_action,
     arm_of,
     drive_targets,
+    hand_at_drive_targets,
+    needs_release,
     panda_with,
     place_arm,
     set_qpos,
+    stock_goal,
     with_gripper,
 )
 
@@ -26,7 +31,7 @@ from tests.support.sim import (
 @pytest.mark.parametrize("mode", MODES)
 def test_both_paths_give_the_same_targets(make_many, mode):
     one, many = make_many(mode, num_envs=1), make_many(mode)
-    assert (one.gpu_sim_enabled, many.gpu_sim_enabled) == (False, True)
+    assert (release.many_path(one.scene), release.many_path(many.scene)) == (False, True)
     for _ in range(10):
         q = robots.near_rest(3, 0.1)
         place_arm(many, q)
@@ -55,6 +60,7 @@ def test_picks_recorded_with_one_environment_replay_with_many(make_many):
     assert success.sum() >= 31
 
 
+@needs_release("3.0.0b22", "delta_solver_config")
 @pytest.mark.parametrize("solver", ["levenberg_marquardt", "pseudo_inverse"])
 @pytest.mark.parametrize("mode", MODES)
 def test_the_maniskill_gpu_preset_matches_stock(make_many, backend, mode, solver):
@@ -72,6 +78,34 @@ def test_the_maniskill_gpu_preset_matches_stock(make_many, backend, mode, solver
         assert (drive_targets(arm_of(ours)) - drive_targets(arm_of(stock))).abs().max() < 1e-3
 
 
+@pytest.mark.skipif(not release.is_before("3.0.0b22"), reason="for ManiSkill before 3.0.0b22")
+@pytest.mark.parametrize("mode", MODES)
+def test_the_maniskill_gpu_preset_follows_the_older_solvers(make_many, mode):
+    plugin.configure(preset="maniskill_gpu")
+    env, q = make_many(mode), robots.near_rest(3)
+    arm = arm_of(env)
+    place_arm(env, q)
+    action = arm_action(arm, 1.2)
+    goal, twist = stock_goal(arm, action), action.clone()
+    arm.set_action(action)
+    if not mode.startswith("pd_ee_delta"):
+        # Stock iterates to the goal here, within a tolerance of its own.
+        assert landed(*errors(hand_at_drive_targets(env), split_pose(goal))).all()
+        return
+    if release.is_before("3.0.0b7"):
+        # Stock's own step needs fast_kinematics on a GPU, so this is its formula on Pinocchio.
+        twist = as_array(arm._preprocess_action(twist))
+        jacobian = Reference(robots.PANDA_URDF, robots.panda()).jacobian(q)[:, : twist.shape[1]]
+        expected = q + torch.tensor(np.linalg.pinv(jacobian) @ twist[..., None])[..., 0]
+    else:
+        stock = make_many(mode, stock=True)
+        place_arm(stock, q)
+        arm_of(stock).set_action(action)
+        expected = drive_targets(arm_of(stock))
+    assert (drive_targets(arm) - expected).abs().max() < 1e-3
+
+
+@needs_release("3.0.0b22", "the single step for absolute goals")
 def test_the_maniskill_gpu_preset_aims_an_absolute_position_as_stock_does(make_many):
     plugin.configure(preset="maniskill_gpu")
     robot, targets = panda_with(use_delta=False, normalize_action=False), []
@@ -125,20 +159,23 @@ def test_a_bad_action_holds_its_row_gripper_included(make_many, mode, columns, b
     action = with_gripper(arm_action(arm), -0.5)
     for each in (env, untouched):
         each.step(action)
-    grip, state, q = robot.drive_targets[1, 7:], arm.get_state(), arm.qpos[1]
+    grip, state, q = all_drive_targets(robot)[1, 7:], arm.get_state(), arm.qpos[1]
     action[:, -1] = 1
     untouched.step(action)
     action[1, columns] = bad
     observation = env.step(action)[0]
     assert arm.diagnostics.invalid.tolist() == [False, True, False]
-    assert torch.equal(robot.drive_targets[1, :7], q)
-    assert torch.allclose(robot.drive_targets[1, 7:], grip, atol=1e-7)
-    assert torch.allclose(robot.drive_targets[::2], untouched.agent.robot.drive_targets[::2])
+    assert torch.equal(all_drive_targets(robot)[1, :7], q)
+    assert torch.allclose(all_drive_targets(robot)[1, 7:], grip, atol=1e-7)
+    assert torch.allclose(
+        all_drive_targets(robot)[::2], all_drive_targets(untouched.agent.robot)[::2]
+    )
     assert observation.isfinite().all()
     for name, saved in state.items():
         assert torch.allclose(arm.get_state()[name][1], saved[1])
 
 
+@needs_release("3.0.0b21", "Articulation.drive_velocities")
 def test_a_bad_action_stops_a_mobile_base_too(make_many):
     env = make_many(robot_uids="fetch")
     action = torch.full(env.action_space.shape, 0.5)
@@ -181,4 +218,4 @@ def test_the_harness_moves_as_one_environment_does_in_joint_space(make_many):
 
 
 def arm_position(env):
-    return env.agent.tcp_pose.p.cpu()
+    return env.agent.tcp.pose.p.cpu()

@@ -1,19 +1,20 @@
 """Registering, configuring, and running without Vulkan."""
 
+import importlib
 import math
-import multiprocessing
 import subprocess
 import sys
 
-import gymnasium as gym
 import pytest
 import torch
 from mani_skill.agents import controllers
 from mani_skill.agents.controllers.base_controller import CombinedController
+from packaging.version import Version
 
 import ee_control.maniskill as plugin
 from ee_control import EEControlError
-from tests.support.sim import arm_of
+from ee_control.maniskill import release
+from tests.support.sim import all_drive_targets, arm_of
 
 
 def largest_change(env):
@@ -42,7 +43,7 @@ def test_unregister_restores_stock_and_register_undoes_that():
 def test_joint_modes_are_left_alone(make_many):
     env = make_many("pd_joint_delta_pos")
     env.agent.set_action(torch.full((3, 8), math.nan, device=env.device))
-    assert env.agent.robot.drive_targets.isnan().all()
+    assert all_drive_targets(env.agent.robot).isnan().all()
 
 
 def test_an_environment_keeps_the_settings_that_it_was_made_with(make):
@@ -56,18 +57,6 @@ def test_an_environment_keeps_the_settings_that_it_was_made_with(make):
     assert [arm_of(env).backend for env in (before, during, after)] == ["fused", "torch", "fused"]
     assert largest_change(during) == pytest.approx(0.01, abs=1e-6)
     assert min(largest_change(before), largest_change(after)) > 0.1
-
-
-def report_from_worker():
-    plugin.allow_missing_vulkan()
-    env = gym.make("PickCube-v1", control_mode="pd_ee_delta_pose", render_backend="none").unwrapped
-    return arm_of(env).backend, largest_change(env)
-
-
-def test_spawned_workers_inherit_the_settings():
-    plugin.configure("torch", max_joint_step=0.01)
-    with multiprocessing.get_context("spawn").Pool(1) as pool:
-        assert pool.apply(report_from_worker) == ("torch", pytest.approx(0.01, abs=1e-6))
 
 
 def test_wrong_settings_raise_at_once_and_change_nothing(make_one, monkeypatch):
@@ -99,3 +88,18 @@ def test_the_vulkan_workaround_is_no_side_effect_of_the_import():
     )
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize("version", ["3.0.0b4", "3.0.0.dev14", "4.0.0b1"])
+def test_an_unsupported_release_is_refused(monkeypatch, version):
+    monkeypatch.setattr(release, "VERSION", Version(version))
+    with pytest.raises(EEControlError, match=f"ManiSkill {version} .* from 3.0.0b5 on"):
+        importlib.reload(plugin)
+
+
+def test_a_newer_release_is_checked_rather_than_refused(monkeypatch):
+    monkeypatch.setattr(release, "VERSION", Version("3.9.0"))
+    importlib.reload(plugin)
+    monkeypatch.delattr(controllers.PDEEPosControllerConfig, "use_target")
+    with pytest.raises(EEControlError, match=r"has no PDEEPosControllerConfig\.use_target"):
+        importlib.reload(plugin)

@@ -1,6 +1,7 @@
 """Every robot and end-effector mode that stock can construct without a download."""
 
 import os
+from contextlib import suppress
 from types import SimpleNamespace
 
 import pytest
@@ -13,7 +14,10 @@ from mani_skill.agents.robots import Panda
 from mani_skill.envs.sapien_env import BaseEnv
 from mani_skill.envs.tasks.empty_env import EmptyEnv
 
+import ee_control.maniskill as plugin
 from ee_control import EEControlError
+from ee_control.maniskill import release
+from tests.maniskill.conftest import Maker
 from tests.support import robots
 from tests.support.reference import errors, landed, split_pose
 from tests.support.sim import (
@@ -21,6 +25,7 @@ from tests.support.sim import (
     arm_action,
     arm_of,
     hand_at_drive_targets,
+    needs_release,
     place_arm,
     set_qpos,
     stock_goal,
@@ -34,11 +39,25 @@ BUNDLED = [
 ]
 
 
-def end_effector_modes(agent):
-    for mode, configs in agent._controller_configs.items():
-        parts = configs.values() if isinstance(configs, dict) else [configs]
-        if any(isinstance(part, PDEEPosControllerConfig) for part in parts):
-            yield mode
+@pytest.fixture(scope="module")
+def stock_action_shapes():
+    """By robot and end-effector mode, for each that stock can construct."""
+    shapes, make = {}, Maker("one", None)
+    plugin.allow_missing_vulkan()
+    for uid in BUNDLED:
+        try:
+            env = make(None, "Empty-v1", stock=True, robot_uids=uid)
+        except RuntimeError:
+            continue  # Some releases ship a robot without its meshes.
+        for mode, configs in env.agent._controller_configs.items():
+            parts = configs.values() if isinstance(configs, dict) else [configs]
+            if any(isinstance(part, PDEEPosControllerConfig) for part in parts):
+                # Some action spaces have no bounds, which newer Gymnasium refuses.
+                with suppress(ValueError):
+                    stock = make(mode, "Empty-v1", stock=True, robot_uids=uid)
+                    shapes[uid, mode] = stock.single_action_space.shape
+    make.close()
+    return shapes
 
 
 def assert_lands(env, size=0.1):
@@ -54,45 +73,38 @@ def assert_lands(env, size=0.1):
     )
 
 
-def test_every_bundled_robot_and_mode(make):
-    worked = set()
-    for uid in BUNDLED:
-        for mode in end_effector_modes(make(None, "Empty-v1", robot_uids=uid, num_envs=1).agent):
-            try:
-                stock = make(mode, "Empty-v1", robot_uids=uid, stock=True, num_envs=1)
-            except (ValueError, TypeError):
-                continue  # Its action space has no bounds, which newer Gymnasium refuses.
-            env = make(mode, "Empty-v1", robot_uids=uid)
-            assert env.single_action_space.shape == stock.single_action_space.shape
-            limits = env.agent.robot.get_qlimits().clamp(-1.5, 1.5)
-            set_qpos(env, 0.7 * limits[..., 0] + 0.3 * limits[..., 1])
-            env.agent.controller.reset()
+def test_every_bundled_robot_and_mode(stock_action_shapes, make):
+    assert {uid for uid, _ in stock_action_shapes} >= {"panda", "panda_stick", "fetch"}
+    assert {mode for _, mode in stock_action_shapes} >= {*MODES[:4], "pd_ee_delta_pose_align"}
+    for (uid, mode), shape in stock_action_shapes.items():
+        env = make(mode, "Empty-v1", robot_uids=uid)
+        assert env.single_action_space.shape == shape
+        limits = env.agent.robot.get_qlimits().clamp(-1.5, 1.5)
+        set_qpos(env, 0.7 * limits[..., 0] + 0.3 * limits[..., 1])
+        env.agent.controller.reset()
+        if getattr(arm_of(env).config, "rot_lower", 0) is not None:  # Else stock has no goal.
             assert_lands(env)
-            assert env.step(torch.zeros(env.action_space.shape))[0].isfinite().all(), (uid, mode)
-            worked.add((uid, mode))
-    assert worked >= {
-        *((uid, mode) for uid in ("panda", "panda_wristcam", "panda_stick") for mode in MODES),
-        *(("fetch", mode) for mode in MODES[:4]),
-        *((uid, "pd_ee_delta_pose_align") for uid in ("fetch", "panda_stick")),
-        *((uid, "pd_ee_delta_pose") for uid in ("floating_panda_gripper", "xarm7_ability")),
-        ("xarm7_ability", "pd_ee_target_delta_pose"),
-    }
+        assert env.step(torch.zeros(env.action_space.shape))[0].isfinite().all(), (uid, mode)
 
 
 def test_two_robots_each_get_their_own_controller(make):
     env = make(task="TwoRobotPickCube-v1")
     arms = {uid: arm_of(agent) for uid, agent in env.agent.agents_dict.items()}
+    views = {
+        uid: SimpleNamespace(agent=agent, scene=env.scene, device=env.device)
+        for uid, agent in env.agent.agents_dict.items()
+    }
+    for view in views.values():
+        place_arm(view, robots.near_rest(env.num_envs, 0.1))
     actions = {uid: with_gripper(arm_action(arm, 0.5)) for uid, arm in arms.items()}
     goals = {uid: stock_goal(arm, actions[uid][:, :6]) for uid, arm in arms.items()}
     env.agent.set_action(actions)
-    for uid, agent in env.agent.agents_dict.items():
-        view = SimpleNamespace(
-            agent=agent, scene=env.scene, device=env.device, gpu_sim_enabled=env.gpu_sim_enabled
-        )
+    for uid, view in views.items():
         assert landed(*errors(hand_at_drive_targets(view), split_pose(goals[uid]))).all()
     assert env.step(actions)[0].isfinite().all()
 
 
+@pytest.mark.skipif(release.is_before("3.0.0b10"), reason="early MJCF loaders fail on this file")
 def test_an_agent_from_mjcf_with_pivots_off_its_links_origins(make, tmp_path):
     body = (
         '<body name="link{0}" pos="0.02 0 0.15"><geom type="sphere" size="0.01"/>'
@@ -121,6 +133,7 @@ def test_an_agent_from_mjcf_with_pivots_off_its_links_origins(make, tmp_path):
     assert_lands(env)
 
 
+@needs_release("3.0.0b20", "build_separate")
 @pytest.mark.parametrize("differ", [False, True])
 def test_separately_built_robots_work_or_are_refused(make_many, monkeypatch, differ):
     def load_separately(env, options):

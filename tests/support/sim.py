@@ -2,10 +2,12 @@
 
 import dataclasses
 
+import pytest
 import torch
 from mani_skill.agents.controllers import PDEEPosController
 from mani_skill.agents.robots import Panda
 
+from ee_control.maniskill import release
 from tests.support.reference import split_pose
 
 MODES = [
@@ -30,7 +32,7 @@ def panda_with(**fields):
         @property
         def _controller_configs(self):
             configs = super()._controller_configs
-            for mode in MODES:
+            for mode in configs.keys() & MODES:
                 arm = configs[mode]["arm"]
                 own = {name: value for name, value in fields.items() if hasattr(arm, name)}
                 configs[mode]["arm"] = dataclasses.replace(arm, **own)
@@ -41,7 +43,7 @@ def panda_with(**fields):
 
 def set_qpos(env, qpos):
     env.agent.robot.set_qpos(qpos.to(env.device))
-    if env.gpu_sim_enabled:
+    if release.many_path(env.scene):
         env.scene._gpu_apply_all()
         env.scene.px.gpu_update_articulation_kinematics()
         env.scene._gpu_fetch_all()
@@ -55,8 +57,24 @@ def place_arm(env, q):
     env.agent.controller.reset()
 
 
+def all_drive_targets(robot):
+    """What ``Sim2RealEnv`` reads, in the releases that have it."""
+    if not release.is_before("3.0.0b21"):
+        return robot.drive_targets
+    if release.many_path(robot.scene):
+        buffer = robot.scene.px.cuda_articulation_target_qpos.torch()
+        return buffer[robot._data_index.long(), : robot.max_dof]
+    return torch.tensor([[joint.drive_target[0] for joint in robot._objs[0].active_joints]])
+
+
 def drive_targets(arm):
-    return arm.articulation.drive_targets[:, arm.active_joint_indices.long()].cpu()
+    return all_drive_targets(arm.articulation)[:, arm.active_joint_indices.long()].cpu()
+
+
+def needs_release(version, why):
+    return pytest.mark.skipif(
+        release.is_before(version), reason=f"{why} came in ManiSkill {version}"
+    )
 
 
 def hand_at_drive_targets(env):
@@ -75,7 +93,7 @@ def stock_goal(arm, action):
     stock = next(c for c in type(arm).__mro__ if c.__module__.startswith("mani_skill"))
     start = arm._target_pose if arm.config.use_target else arm.ee_pose_at_base
     if arm.config.normalize_action:
-        action = stock._clip_and_scale_action(arm, action)
+        action = stock._clip_and_scale_action(arm, action.clone())
     # Stock no longer knows the ManiSkill 2 frames of some of its own robots; ours renames them.
     owner = type(arm) if arm.config.frame in ("ee_align", "base") else stock
     return owner.compute_target_pose(arm, start, action).raw_pose
