@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import statistics
-import time
 from dataclasses import dataclass, field
 from typing import Any
 from zipfile import BadZipFile
@@ -15,6 +14,8 @@ from tqdm import tqdm
 import ee_control.maniskill as plugin
 from ee_control import Chain, Kinematics
 from ee_control.cli import pick
+from ee_control.cli.timing import now
+from ee_control.maniskill import release
 
 _EPISODES_ON_GPU, _EPISODES_ON_CPU = 256, 16
 _has_gpu = torch.cuda.is_available
@@ -33,17 +34,20 @@ def run_demo(episodes: int | None) -> None:
         print("There is no Vulkan driver, so nothing is rendered.")
     env = _many_environments(episodes or _EPISODES_ON_GPU)
     if env is None:
-        env, resets = _make(1, "physx_cpu"), episodes or _EPISODES_ON_CPU
+        env, resets, sim_backend = _make(1, "cpu"), episodes or _EPISODES_ON_CPU, "cpu"
     else:
         print(f"Running {env.num_envs} environments at once on {env.device}.")
-        resets = 1
-    ours = _run(env, resets, "ee_control")
+        resets, sim_backend = 1, "gpu"
+    records = {"ee_control": _run(env, resets, "ee_control")}
     plugin.unregister()
     try:
-        stock = _run(_make(env.num_envs, env.backend.sim_backend), resets, "stock")
+        records["stock"] = _run(_make(env.num_envs, sim_backend), resets, "stock")
+    except RuntimeError as problem:
+        # ManiSkill 3.0.0b5 does on a GPU, with torch 2.0 or 2.1.
+        print(f"Stock's controller failed: {str(problem).splitlines()[0]}")
     finally:
         plugin.register()
-    print(_table({"ee_control": ours, "stock": stock}))
+    print(_table(records))
 
 
 def _many_environments(count: int) -> Any:
@@ -51,7 +55,7 @@ def _many_environments(count: int) -> Any:
     reason = "torch sees no CUDA GPU"
     if _has_gpu():
         try:
-            return _make(count, "physx_cuda")
+            return _make(count, "gpu")
         except (RuntimeError, OSError, BadZipFile) as problem:
             # SAPIEN downloads and unzips PhysX's GPU library at first use.
             reason = f"PhysX's GPU simulation did not start ({problem})"
@@ -68,7 +72,7 @@ def _make(num_envs: int, sim_backend: str) -> Any:
         control_mode="pd_ee_delta_pose",
         num_envs=num_envs,
         sim_backend=sim_backend,
-        render_backend="none",
+        **release.state_only_arguments(),
     ).unwrapped
 
 
@@ -93,15 +97,10 @@ def _measure(arm: Any, record: _Record) -> None:
     kinematics = Kinematics(chain, backend="torch", device=arm.device)
     set_action = arm.set_action
 
-    def now() -> float:
-        if arm.device.type == "cuda":
-            torch.cuda.synchronize(arm.device)
-        return time.perf_counter()
-
     def measured(action: Tensor) -> None:
-        started = now()
+        started = now(arm.device)
         set_action(action)
-        record.seconds.append(now() - started)
+        record.seconds.append(now(arm.device) - started)
         goal = arm.compute_target_pose(arm.ee_pose_at_base, arm._preprocess_action(action))
         record.errors_m.append((kinematics.pose(arm._target_qpos)[:, :3] - goal.p).norm(dim=1))
 

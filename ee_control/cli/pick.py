@@ -17,7 +17,7 @@ _RAD_PER_UNIT = -0.1  # ManiSkill's rotation scale is negative.
 
 def pick_action(env: Any, step: int) -> Tensor:
     """The ``(num_envs, 7)`` action for this step: hover, descend, close, carry to the goal."""
-    hand, cube = env.agent.tcp_pose, env.cube.pose
+    hand, cube = env.agent.tcp.pose, env.cube.pose
     action = torch.zeros(env.num_envs, 7, device=env.device)
     action[:, 6] = 1.0 if step < _CLOSE_AT else -1.0
     if step >= _LIFT_AT:

@@ -41,7 +41,7 @@ def test_if_gpu_physics_does_not_start_it_says_why(pretend_gpu, monkeypatch, cap
     make = demo._make
 
     def offline(num_envs, sim_backend):
-        if sim_backend == "physx_cuda":
+        if sim_backend == "gpu":
             raise ConnectionError("no network")
         return make(num_envs, sim_backend)
 

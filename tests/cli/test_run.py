@@ -1,0 +1,49 @@
+import subprocess
+import sys
+
+import pytest
+
+from ee_control.cli import main
+
+PROGRAM = """
+import sys, neighbour
+from mani_skill.agents.controllers import PDEEPoseControllerConfig as Config
+print(__name__, sys.argv[1:], Config.controller_cls.__module__)
+sys.exit(7)
+"""
+
+
+@pytest.mark.parametrize(
+    "target", [["my work/train.py"], ["-m", "train"]], ids=["script", "module"]
+)
+def test_a_program_runs_as_under_python_with_the_plugin_on(tmp_path, target):
+    folder = tmp_path / "my work"
+    folder.mkdir()
+    (folder / "train.py").write_text(PROGRAM)
+    (folder / "neighbour.py").touch()
+    done = subprocess.run(
+        [sys.executable, "-m", "ee_control", "run", *target, "--help", "-m", "a b"],
+        cwd=folder if "-m" in target else tmp_path,
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 7, done.stderr
+    assert "__main__ ['--help', '-m', 'a b'] ee_control.maniskill.controllers" in done.stdout
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ([], "Name a script or a module"),
+        (["-m"], "Name a script or a module"),
+        (["absent.py"], "no script 'absent.py'"),
+        (["-m", "absent"], "no module 'absent'"),
+        (["-m", "absent.train"], "no module 'absent.train'"),
+    ],
+)
+def test_a_missing_program_is_named(monkeypatch, capsys, words, message):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setattr(sys, "argv", list(sys.argv))
+    monkeypatch.setitem(sys.modules, "__mp_main__", sys.modules["__main__"])
+    assert main(["run", *words]) == 1
+    assert message in capsys.readouterr().err
