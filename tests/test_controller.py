@@ -137,7 +137,8 @@ def test_gradients_are_never_dropped(panda, backend, size):
     assert torch.autograd.gradcheck(controller.step, inputs, check_forward_ad=True, fast_mode=True)
 
 
-@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no torch.jit.trace")
+@pytest.mark.filterwarnings("ignore")
 def test_a_traced_step_computes_its_answers(panda, backend):
     controller, (q, delta) = Controller(panda, backend), commands(4)
     traced = torch.jit.trace(lambda q, delta: controller.step(q, delta), (q, 0 * delta))

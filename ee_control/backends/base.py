@@ -10,6 +10,9 @@ from torch.autograd import forward_ad
 
 from ee_control.law.program import Parameters, Program
 
+# torch is removing torch.jit, piece by piece.
+is_tracing: Callable[[], bool] = getattr(getattr(torch, "jit", None), "is_tracing", lambda: False)
+
 Kernel = Callable[..., Sequence[torch.Tensor]]
 """Takes a program's inputs, each ``(rows, width)``, and returns new ``(rows, ...)`` outputs."""
 
@@ -35,7 +38,7 @@ def needs_torch(*inputs: torch.Tensor) -> bool:
     for x in inputs:
         if (x.requires_grad and torch.is_grad_enabled()) or x.is_neg():
             return True
-    return bool(forward_ad._current_level >= 0 or torch.jit.is_tracing())
+    return bool(getattr(forward_ad, "_current_level", -1) >= 0 or is_tracing())
 
 
 def working_eps(dtype: torch.dtype) -> float:

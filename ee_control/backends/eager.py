@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from ee_control.arrays import Array, State
-from ee_control.backends.base import Compiled, Kernel, working_dtype
+from ee_control.backends.base import Compiled, Kernel, is_tracing, working_dtype
 from ee_control.law.kinematics import Model
 from ee_control.law.program import Parameters, Program
 
@@ -126,7 +126,7 @@ class TorchArrays:
             state = body(state)
             # Asking whether rows are left would make the host wait for any other device, and a
             # trace would keep the answer for good.
-            if self._device.type != "cpu" or torch.jit.is_tracing():
+            if self._device.type != "cpu" or is_tracing():
                 continue
             rows, (left,) = len(state[0]), state[0].nonzero(as_tuple=True)
             if len(left) == 0:

@@ -1,5 +1,6 @@
 """The CUDA source through the real NVRTC, and its launch through a recording driver."""
 
+import locale
 import math
 import os
 import shutil
@@ -72,6 +73,12 @@ def test_a_gpu_newer_than_nvrtc_gets_ptx_and_an_older_one_a_reason(nvrtc):
     assert nvrtc.target_for(990) == f"compute_{max(nvrtc.architectures)}"
     with pytest.raises(EEControlError, match="cannot compile for sm_20"):
         nvrtc.target_for(20)
+
+
+def test_compiling_leaves_the_locale_alone(nvrtc, panda):
+    locale.setlocale(locale.LC_CTYPE, "C.UTF-8")
+    nvrtc.compile(kernel_source(PoseProgram(panda), torch.float32, "cuda"), "sm_80")
+    assert locale.nl_langinfo(locale.CODESET) == "UTF-8"
 
 
 def test_a_failed_compile_carries_the_log(nvrtc):

@@ -175,7 +175,7 @@ def test_a_bad_action_holds_its_row_gripper_included(make_many, mode, columns, b
         assert torch.allclose(arm.get_state()[name][1], saved[1])
 
 
-@needs_release("3.0.0b21", "Articulation.drive_velocities")
+@needs_release("3.0.0b22", "a working Articulation.drive_velocities")
 def test_a_bad_action_stops_a_mobile_base_too(make_many):
     env = make_many(robot_uids="fetch")
     action = torch.full(env.action_space.shape, 0.5)

@@ -58,8 +58,8 @@ def place_arm(env, q):
 
 
 def all_drive_targets(robot):
-    """What ``Sim2RealEnv`` reads, in the releases that have it."""
-    if not release.is_before("3.0.0b21"):
+    """What ``Sim2RealEnv`` reads, in the releases where that works."""
+    if not release.is_before("3.0.0b22"):
         return robot.drive_targets
     if release.many_path(robot.scene):
         buffer = robot.scene.px.cuda_articulation_target_qpos.torch()

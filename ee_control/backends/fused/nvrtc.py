@@ -6,6 +6,7 @@ import ctypes
 import os
 import sys
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from ctypes import POINTER, byref, c_char_p, c_int, c_size_t, c_void_p
 from functools import cache
 from pathlib import Path
@@ -63,9 +64,10 @@ class Nvrtc:
         self._call("nvrtcCreateProgram", byref(program), source.encode(), b"ee.cu", 0, None, None)
         try:
             words = [word.encode() for word in (f"--gpu-architecture={target}", *options)]
-            status = self._library.nvrtcCompileProgram(
-                program, len(words), (c_char_p * len(words))(*words)
-            )
+            arguments = (program, len(words), (c_char_p * len(words))(*words))
+            # NVRTC 12.4 leaves its thread in the C locale, where Python's open() reads only ASCII.
+            with ThreadPoolExecutor(1) as thread:
+                status = thread.submit(self._library.nvrtcCompileProgram, *arguments).result()
             log = self._fetch(program, "ProgramLog").rstrip(b"\0").decode(errors="replace")
             if status != 0:
                 raise BackendError(f"NVRTC {self.version} failed for {target}: {log[:1000]}")
