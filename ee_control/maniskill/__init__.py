@@ -10,7 +10,7 @@ def _advice(problem: Exception) -> str:
     if missing.startswith("mani_skill"):
         return 'Install ee_control with its "maniskill" extra.'
     if missing in ("six", "pkg_resources"):
-        return "SAPIEN 3.0.0b1 does not declare all that it needs: pip install six 'setuptools<82'."
+        return "This SAPIEN does not declare all that it needs: pip install six 'setuptools<82'."
     if "shared object" in str(problem):
         return (
             "SAPIEN needs libX11, and OpenCV needs libGL and libglib "

@@ -8,12 +8,14 @@ import mani_skill
 from packaging.version import Version
 from sapien import physx
 
+from ee_control.backends.versions import installed_version
 from ee_control.errors import SimulatorImportError
 
 _OLDEST = "3.0.0b5"
 # ManiSkill 4 adds other simulators, whose articulations this plugin cannot read.
 _FIRST_UNSUPPORTED_MAJOR = 4
-VERSION = Version(mani_skill.__version__)
+# Some betas have an earlier one's __version__, and a checkout's metadata can be older than it is.
+VERSION = max(Version(mani_skill.__version__), Version(installed_version("mani-skill") or "0"))
 _ADVICE = (
     f"ee_control supports ManiSkill 3 from {_OLDEST} on: pip install 'mani-skill<4' --upgrade."
 )
