@@ -10,9 +10,8 @@ from typing import Any
 from mani_skill.agents.controllers import PDEEPosControllerConfig, PDEEPoseControllerConfig
 from mani_skill.agents.controllers.base_controller import CombinedController
 
-from ee_control.maniskill import defaults, headless
+from ee_control.maniskill import combined, defaults, headless
 from ee_control.maniskill.controllers import EEPosController, EEPoseController
-from ee_control.maniskill.holding import hold_bad_rows
 
 _replaced: list[tuple[type, str, Any]] = []
 
@@ -25,7 +24,7 @@ def register() -> None:
 
     @functools.wraps(stock_set_action)
     def set_action(self: Any, action: Any) -> Any:
-        return stock_set_action(self, hold_bad_rows(self, action))
+        return combined.set_action(self, action, stock_set_action)
 
     for owner, name, ours in (
         (PDEEPosControllerConfig, "controller_cls", EEPosController),

@@ -16,6 +16,10 @@ from torch import Tensor
 from ee_control.maniskill.controllers import EEPosController
 
 
+def set_action(combined: Any, action: Any, stock_set_action: Any) -> Any:
+    return stock_set_action(combined, hold_bad_rows(combined, action))
+
+
 def hold_bad_rows(combined: Any, action: Any) -> Any:
     """``action`` of a ``CombinedController``, with each bad row changed to "stay as you are"."""
     parts = combined.controllers.values()
