@@ -4,7 +4,7 @@ The mathematics describes one row (one environment), and its shapes never show t
 torch backend keeps the batch as a hidden last axis and executes each operation. The fused backend
 has no batch axis and records each operation, to print it as C.
 
-Arrays support ``+ - * /``, negation, ``& | ~`` on flags, slicing and broadcasting, as in NumPy.
+Arrays support ``+ - * /``, negation, ``& | ^ ~`` on flags, slicing and broadcasting, as in NumPy.
 Axes are counted from the front only: a negative axis or ``...`` would reach the hidden batch.
 """
 
@@ -16,6 +16,7 @@ from typing import Any, Callable, Protocol, TypeVar
 Array = Any
 """A tensor, or the tracer's symbols. The two share operators but no base class."""
 
+Results = tuple[Array, ...]
 State = TypeVar("State", bound=tuple[Any, ...])
 
 
@@ -26,18 +27,37 @@ class Arrays(Protocol):
     """The machine epsilon of the working dtype."""
 
     def constant(self, values: Any) -> Array:
-        """A number, nested tuples or a NumPy array, the same in every row."""
+        """A number or nested tuples, which are quick to ask for again, or a NumPy array."""
+
+    def flags(self, value: bool, shape: tuple[int, ...] = ()) -> Array:
+        """Constant flags."""
 
     def take(self, x: Array, indices: tuple[int, ...], axis: int = 0) -> Array: ...
+    def reshape(self, x: Array, shape: tuple[int, ...]) -> Array: ...
     def stack(self, parts: Sequence[Array]) -> Array: ...
     def concat(self, parts: Sequence[Array], axis: int = 0) -> Array: ...
     def transpose(self, matrix: Array) -> Array: ...
     def sum(self, x: Array, axis: int = 0) -> Array: ...
     def any(self, flags: Array) -> Array: ...
 
+    def add_product(self, x: Array, a: Array, b: Array) -> Array:
+        """``x + a * b``."""
+
+    def cross(self, a: Array, b: Array, axis: int = 0) -> Array:
+        """The cross product of two arrays of one shape, along an axis of length 3."""
+
+    def row_of_largest_diagonal(self, matrix: Array) -> Array: ...
+
+    def solve_damped(self, gram: Array, damping: Array, rhs: Array) -> Array:
+        """Solve ``(gram + diag(damping)) x = rhs`` for a positive semidefinite ``(M, M)`` matrix.
+
+        The result stays finite where rounding makes the matrix indefinite.
+        """
+
     def where(self, flag: Array, if_true: Array, if_false: Array) -> Array: ...
     def less(self, a: Array, b: Array) -> Array: ...
     def less_equal(self, a: Array, b: Array) -> Array: ...
+    def not_equal(self, a: Array, b: Array) -> Array: ...
 
     def minimum(self, x: Array, bound: Array) -> Array:
         """NaN in ``x`` stays NaN."""
@@ -50,6 +70,14 @@ class Arrays(Protocol):
     def sin(self, x: Array) -> Array: ...
     def cos(self, x: Array) -> Array: ...
     def atan2(self, y: Array, x: Array) -> Array: ...
+
+    def only_if(
+        self, flags: Array, compute: Callable[[], Results], otherwise: Callable[[], Results]
+    ) -> Results:
+        """``compute()``, which must equal ``otherwise()`` exactly in a row that has no flag set.
+
+        So a backend may take the cheaper ``otherwise`` when no row has one.
+        """
 
     def iterate(self, body: Callable[[State], State], state: State, at_most: Array) -> State:
         """Apply ``body`` once, then again while a row is active, ``at_most`` times in all.
@@ -64,16 +92,15 @@ def clamp(xp: Arrays, x: Array, lower: Array, upper: Array) -> Array:
     return xp.minimum(xp.maximum(x, lower), upper)
 
 
-def is_finite(xp: Arrays, x: Array) -> Array:
-    return xp.less(xp.abs(x), float("inf"))
+def is_not_finite(xp: Arrays, x: Array) -> Array:
+    return ~xp.less(xp.abs(x), xp.constant(float("inf")))
 
 
-def soft_norm(xp: Arrays, vector: Array) -> Array:
+def soft_norm(xp: Arrays, x: Array, axis: int = 0) -> Array:
     """The Euclidean norm, but at least ``eps``: safe to divide by and to differentiate at 0."""
-    return xp.sqrt(xp.sum(vector * vector) + xp.eps**2)
+    return xp.sqrt(xp.sum(x * x, axis) + xp.constant(xp.eps**2))
 
 
-def cross(xp: Arrays, a: Array, b: Array) -> Array:
-    """The cross product along the first axis of ``(3, ...)`` arrays."""
-    turned = a * xp.take(b, (1, 2, 0)) - xp.take(a, (1, 2, 0)) * b
-    return xp.take(turned, (1, 2, 0))
+def gram(xp: Arrays, vectors: Array) -> Array:
+    """``Vᵀ V`` as ``(M, M)``, from ``(K, M)``."""
+    return xp.sum(vectors[:, :, None] * vectors[:, None])

@@ -1,31 +1,65 @@
-"""Rotations of one row. Quaternions are ``(4,)`` in ``wxyz`` order; angles are in radians."""
+"""Rotations of one row. Quaternions are ``(4,)`` in ``wxyz`` order; angles are in radians.
+
+Products are written with constant tables. That takes torch few calls, and the tracer folds the
+tables' zeros and ones away.
+"""
 
 from __future__ import annotations
 
-from ee_control.arrays import Array, Arrays, cross, soft_norm
+from typing import Any
 
-_IDENTITY = ((1.0, 0.0, 0.0), (0.0, 1.0, 0.0), (0.0, 0.0, 1.0))
+import numpy as np
+
+from ee_control.arrays import Array, Arrays, soft_norm
+
+
+def _frozen(table: Any) -> Any:
+    """As nested tuples, which a backend can look up."""
+    return tuple(map(_frozen, table)) if np.ndim(table) else float(table)
+
+
+# Entry (i, j) of the matrix that multiplies by a quaternion is a sign times its component i ^ j.
+_PRODUCT_INDICES = tuple(i ^ j for i in range(4) for j in range(4))
+_PRODUCT_SIGNS = np.array([[1, -1, -1, -1], [1, 1, -1, 1], [1, 1, 1, -1], [1, -1, 1, 1]])
+_TIMES, _TIMES_INVERSE = _frozen(_PRODUCT_SIGNS), _frozen(_PRODUCT_SIGNS * [1, -1, -1, -1])
+
+
+def _outer_product_terms() -> Any:
+    """``(9, 4, 4)``: what each entry of a rotation matrix adds to ``4 q qᵀ - I``."""
+    terms = np.zeros((9, 4, 4))
+    for term, matrix in zip(terms, np.eye(9).reshape(9, 3, 3)):
+        skew = matrix - matrix.T
+        term[0, 0] = np.trace(matrix)
+        term[0, 1:] = term[1:, 0] = skew[2, 1], skew[0, 2], skew[1, 0]
+        term[1:, 1:] = matrix + matrix.T - np.trace(matrix) * np.eye(3)
+    return _frozen(terms)
+
+
+_OUTER_PRODUCT_TERMS, _IDENTITY = _outer_product_terms(), _frozen(np.eye(4))
+
+
+def _product_matrix(xp: Arrays, a: Array, signs: Any) -> Array:
+    return xp.reshape(xp.take(a, _PRODUCT_INDICES), (4, 4)) * xp.constant(signs)
 
 
 def multiply(xp: Arrays, a: Array, b: Array) -> Array:
     """The rotation ``b`` followed by ``a``."""
-    w = a[0] * b[0] - xp.sum(a[1:] * b[1:])
-    xyz = a[0] * b[1:] + b[0] * a[1:] + cross(xp, a[1:], b[1:])
-    return xp.concat([xp.stack([w]), xyz])
+    return xp.sum(_product_matrix(xp, a, _TIMES) * b, axis=1)
 
 
-def invert(xp: Arrays, quaternion: Array) -> Array:
-    return quaternion * xp.constant((1.0, -1.0, -1.0, -1.0))
+def turn_to(xp: Arrays, goal: Array) -> Array:
+    """The ``(4, 4)`` matrix that takes a quaternion to the rotation from it to ``goal``."""
+    return _product_matrix(xp, goal, _TIMES_INVERSE)
 
 
 def rotate(xp: Arrays, unit_quaternion: Array, vector: Array) -> Array:
     """Turn a ``(3,)`` vector."""
-    twice = 2.0 * cross(xp, unit_quaternion[1:], vector)
-    return vector + unit_quaternion[0] * twice + cross(xp, unit_quaternion[1:], twice)
+    twice = 2.0 * xp.cross(unit_quaternion[1:], vector)
+    return vector + unit_quaternion[0] * twice + xp.cross(unit_quaternion[1:], twice)
 
 
 def normalize(xp: Arrays, quaternion: Array) -> Array:
-    return quaternion * (1.0 / soft_norm(xp, quaternion))
+    return quaternion * (xp.constant(1.0) / soft_norm(xp, quaternion))
 
 
 def with_positive_w(xp: Arrays, quaternion: Array) -> Array:
@@ -39,23 +73,13 @@ def from_matrix(xp: Arrays, matrix: Array) -> Array:
     Every row of ``4 q qᵀ`` is linear in the matrix and parallel to ``q``. The row with the
     largest diagonal entry stays accurate at any angle, half turns included.
     """
-    trace = matrix[0, 0] + matrix[1, 1] + matrix[2, 2]
-    transposed = xp.transpose(matrix)
-    skew = matrix - transposed
-    w_row = xp.stack([1.0 + trace, skew[2, 1], skew[0, 2], skew[1, 0]])
-    xyz_block = matrix + transposed + (1.0 - trace) * xp.constant(_IDENTITY)
-    xyz_rows = xp.concat([w_row[1:, None], xyz_block], axis=1)
-    best, largest = w_row, w_row[0]
-    for axis in range(3):
-        diagonal = xyz_block[axis, axis]
-        best = xp.where(xp.less(largest, diagonal), xyz_rows[axis], best)
-        largest = xp.maximum(largest, diagonal)
-    return best
+    terms = xp.reshape(matrix, (9, 1, 1)) * xp.constant(_OUTER_PRODUCT_TERMS)
+    return xp.row_of_largest_diagonal(xp.sum(terms) + xp.constant(_IDENTITY))
 
 
 def from_rotation_vector(xp: Arrays, vector: Array) -> Array:
     angle = soft_norm(xp, vector)
-    half = 0.5 * angle
+    half = xp.constant(0.5) * angle
     return xp.concat([xp.stack([xp.cos(half)]), vector * (xp.sin(half) / angle)])
 
 
@@ -63,8 +87,8 @@ def to_rotation_vector(xp: Arrays, quaternion: Array) -> Array:
     """The shortest ``(3,)`` rotation vector. The quaternion need not have unit length."""
     w, xyz = quaternion[0], quaternion[1:]
     sine = soft_norm(xp, xyz)
-    scale = 2.0 * xp.atan2(sine, xp.abs(w)) / sine
-    return xyz * xp.where(xp.less(w, 0.0), -scale, scale)
+    twice = xp.where(xp.less(w, xp.constant(0.0)), -2.0, 2.0)
+    return (xyz * (twice / sine)) * xp.atan2(sine, xp.abs(w))
 
 
 def from_euler_xyz(xp: Arrays, angles: Array) -> Array:

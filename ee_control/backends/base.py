@@ -3,21 +3,33 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Callable, Protocol
+from typing import Callable, NamedTuple, Protocol
 
 import torch
-from torch.autograd import forward_ad
 
 from ee_control.law.program import Parameters, Program
-
-# torch is removing torch.jit, piece by piece.
-is_tracing: Callable[[], bool] = getattr(getattr(torch, "jit", None), "is_tracing", lambda: False)
 
 Kernel = Callable[..., Sequence[torch.Tensor]]
 """Takes a program's inputs, each ``(rows, width)``, and returns new ``(rows, ...)`` outputs."""
 
-Compiled = Callable[[Parameters], Kernel]
-"""A program that is ready to run, and waits for the values of its parameters."""
+
+class JointBuffers(NamedTuple):
+    """A simulator's ``(R, W)`` buffers, with contiguous rows, and where one robot's joints are."""
+
+    rows: torch.Tensor
+    """``(rows,)`` contiguous int64: each environment's row."""
+    positions: torch.Tensor
+    """Holds the program's first input."""
+    targets: torch.Tensor | None
+    """Gets the program's first output, in the first of the columns. Strided as ``positions``."""
+    columns: tuple[int, ...]
+
+
+class Compiled(Protocol):
+    """A program that is ready to run, and waits for the values of its parameters."""
+
+    def __call__(self, parameters: Parameters, buffers: JointBuffers | None = None) -> Kernel:
+        """With ``buffers``, the kernel is not given the first input, and passes no gradient."""
 
 
 class Backend(Protocol):
@@ -30,15 +42,6 @@ class Backend(Protocol):
         self, program: Program, device: torch.device, dtype: torch.dtype
     ) -> Compiled:
         """Raises ``BackendError`` if that fails."""
-
-
-def needs_torch(*inputs: torch.Tensor) -> bool:
-    """Whether native code, which reads raw memory behind torch's back, would lose something:
-    a derivative, a ``torch.jit`` trace, or the sign of a lazily negated view."""
-    for x in inputs:
-        if (x.requires_grad and torch.is_grad_enabled()) or x.is_neg():
-            return True
-    return bool(getattr(forward_ad, "_current_level", -1) >= 0 or is_tracing())
 
 
 def working_eps(dtype: torch.dtype) -> float:

@@ -7,15 +7,14 @@ import warnings
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
-import numpy as np
 import torch
-from torch import Tensor
 
 from ee_control.backends import eager, fused
 from ee_control.backends.base import Backend, Compiled
 from ee_control.backends.peers import fast_kinematics, pytorch_kinematics
+from ee_control.backends.probe import probe
 from ee_control.errors import BackendError, FallbackWarning, InputError, unknown_choice
-from ee_control.law.program import Output, Program
+from ee_control.law.program import Program
 
 BACKENDS: dict[str, Backend] = {
     "fused": fused,
@@ -24,8 +23,6 @@ BACKENDS: dict[str, Backend] = {
     "pytorch_kinematics": pytorch_kinematics,
 }
 """In the order that "auto" tries them: the fewest operations per step first."""
-_PROBE_ROWS = 19  # More than one vector of lanes, and a short last one.
-_PROBE_TOLERANCE = 2e-3
 _warned: set[str] = set()
 
 
@@ -36,9 +33,16 @@ def check_backend_name(name: object, what: str = "backend") -> None:
 
 
 def choose(
-    requested: str, programs: Sequence[Program], device: torch.device, dtype: torch.dtype
+    requested: str,
+    programs: Sequence[Program],
+    device: torch.device,
+    dtype: torch.dtype,
+    on_buffers: bool = False,
 ) -> tuple[str, list[Compiled]]:
-    """The name of a backend that runs all ``programs`` correctly, and its compiled programs."""
+    """The name of a backend that runs all ``programs`` correctly, and its compiled programs.
+
+    ``on_buffers`` has them checked as they run on a simulator's ``JointBuffers``.
+    """
     check_backend_name(requested)
     if requested == "auto":
         requested = os.environ.get("EE_CONTROL_BACKEND", "").strip() or "auto"
@@ -46,7 +50,9 @@ def choose(
     passed_over, cause = [], None
     for name in BACKENDS if requested == "auto" else [requested]:
         try:
-            compiled = _prepare(BACKENDS[name], programs, device, dtype)
+            compiled = _compile(BACKENDS[name], programs, device, dtype)
+            for program, candidate in zip(programs, compiled):
+                probe(program, candidate, device, dtype, on_buffers, compare=name != "torch")
         except Exception as problem:
             # Other people's packages raise anything, and that is a reason like any other.
             reasons = (
@@ -63,45 +69,15 @@ def choose(
     raise BackendError("\n".join(passed_over)) from cause
 
 
-def _prepare(
+def _compile(
     backend: Backend, programs: Sequence[Program], device: torch.device, dtype: torch.dtype
 ) -> list[Compiled]:
     reasons = backend.reasons_not_to_run(device, dtype)
     if reasons:
         raise BackendError(" ".join(reasons))
-    # Compilers run outside the interpreter lock, so the programs compile side by side. A new thread
-    # is also outside the caller's inference mode, so what it builds can be differentiated later.
-    with ThreadPoolExecutor(len(programs) if backend is fused else 1) as pool:
-        compiled = list(pool.map(lambda p: backend.compile_program(p, device, dtype), programs))
-    for program, candidate in zip(programs, compiled):
-        _probe(program, candidate, device, dtype, compare=backend is not eager)
-    return compiled
-
-
-def _probe(
-    program: Program, compiled: Compiled, device: torch.device, dtype: torch.dtype, compare: bool
-) -> None:
-    # The reference runs too: that uploads its constants, so no later call waits for a copy.
-    parameters = program.probe_parameters()
-    samples = program.probe_inputs(np.random.default_rng(0), _PROBE_ROWS)
-    inputs = [torch.tensor(sample.tolist(), dtype=dtype, device=device) for sample in samples]
-    answers = compiled(parameters)(*inputs)
-    if compare:
-        expected = eager.compile_program(program, device, dtype)(parameters)(*inputs)
-        if not all(map(_agree, program.outputs, answers, expected)):
-            raise BackendError(
-                "Its answers differ from the reference. Use another backend, and please report it."
-            )
-
-
-def _agree(output: Output, answer: Tensor, expected: Tensor) -> bool:
-    if output.is_flag:
-        return torch.equal(answer, expected)
-    if output.is_pose:
-        # At a half turn, rounding decides which of the two quaternions comes out.
-        sign = (answer[:, 3:] * expected[:, 3:]).sum(1, keepdim=True).sign()
-        answer = torch.cat([answer[:, :3], sign * answer[:, 3:]], dim=1)
-    return torch.allclose(answer, expected, rtol=0, atol=_PROBE_TOLERANCE)
+    # Compilers run outside the interpreter lock, so the programs compile side by side.
+    with ThreadPoolExecutor(len(programs)) as pool:
+        return list(pool.map(lambda p: backend.compile_program(p, device, dtype), programs))
 
 
 def _warn_once(message: str) -> None:

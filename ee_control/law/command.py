@@ -31,6 +31,13 @@ class Command:
     def width(self) -> int:
         return 3 + _ROTATION_WIDTHS[self.rotation]
 
+    @property
+    def is_euler_move(self) -> bool:
+        """Whether the scaled action is itself the move from the tip, in base axes."""
+        in_tip_axes = self.translation_in_tip_axes or self.rotation_in_tip_axes
+        from_tip = self.relative and not self.from_last_goal
+        return self.rotation == "euler_xyz" and from_tip and not in_tip_axes
+
 
 class Aim(NamedTuple):
     """The goal, and the move from the tip to it in base axes."""
@@ -44,17 +51,16 @@ class Aim(NamedTuple):
     """``(3,)`` the turn as the action's own Euler angles, where it gave them."""
 
 
-def aim(
-    xp: Arrays,
-    command: Command,
-    parameters: Mapping[str, Array],
-    action: Array,
-    tip: Pose,
-    start: Pose,
-) -> Aim:
-    """Interpret ``action``. ``start`` is where a move begins, and has a unit quaternion."""
-    if command.normalized:
-        action = parameters["action_offset"] + parameters["action_scale"] * _clip(xp, action)
+def scaled(xp: Arrays, command: Command, parameters: Mapping[str, Array], action: Array) -> Array:
+    """The action in metres and radians."""
+    if not command.normalized:
+        return action
+    clipped = _clip(xp, action)
+    return xp.add_product(parameters["action_offset"], parameters["action_scale"], clipped)
+
+
+def aim(xp: Arrays, command: Command, action: Array, tip: Pose, start: Pose) -> Aim:
+    """Interpret a scaled action. ``start`` is where a move begins, and has a unit quaternion."""
     translation, turn = action[:3], _quaternion(xp, command, action[3:])
     if command.relative:
         if command.translation_in_tip_axes:

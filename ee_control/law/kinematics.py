@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ee_control import rotations
-from ee_control.arrays import Array, Arrays, cross
+from ee_control.arrays import Array, Arrays
 from ee_control.robot.chain import Chain, Segment
 from ee_control.robot.tree import Floats
 
@@ -23,7 +23,7 @@ class Pose(NamedTuple):
 
 def move_between(xp: Arrays, tip: Pose, goal: Pose) -> tuple[Array, Array]:
     """The ``(3,)`` translation and ``(4,)`` quaternion from tip to goal, in base axes."""
-    turn = rotations.multiply(xp, goal.quaternion, rotations.invert(xp, tip.quaternion))
+    turn = xp.sum(rotations.turn_to(xp, goal.quaternion) * tip.quaternion, axis=1)
     return goal.position - tip.position, turn
 
 
@@ -37,12 +37,12 @@ class Model:
 
     def __init__(self, xp: Arrays, chain: Chain) -> None:
         self._xp = xp
-        segments = chain._segments
+        segments, tip_in_last_joint = _with_last_joint_beside_tip(chain)
         terms = np.stack([_transform_terms(segment) for segment in segments], axis=1)
         self._fixed, self._by_sin, self._by_cos, self._by_slide = map(self._table, terms)
-        self._tip_in_last_joint = self._table(np.array(chain._tip_in_last_joint))
-        self._axes_in_joint = self._table(np.array([s.axis_in_joint for s in segments]))
-        self._slides = self._table(np.array([float(s.prismatic) for s in segments]))
+        self._tip_in_last_joint = self._table(tip_in_last_joint)
+        self._axes_in_joint = self._table(np.array([[(*s.axis_in_joint, 0)] for s in segments]))
+        self._slides = self._table(np.array([[float(s.prismatic)] for s in segments]))
         self._any_slides = any(segment.prismatic for segment in segments)
 
         coupling = np.zeros((len(segments), len(chain.joint_names)))
@@ -74,10 +74,11 @@ class Model:
     def _frames(self, positions: Array) -> tuple[list[Array], Pose]:
         """Each joint's ``(3, 4)`` frame in the base, and the tip's pose."""
         xp = self._xp
-        q = positions[:, None, None]
-        in_previous = self._fixed + xp.sin(q) * self._by_sin + xp.cos(q) * self._by_cos
+        q = xp.reshape(positions, (len(positions), 1, 1))
+        in_previous = xp.add_product(self._fixed, xp.sin(q), self._by_sin)
+        in_previous = xp.add_product(in_previous, xp.cos(q), self._by_cos)
         if self._any_slides:
-            in_previous = in_previous + q * self._by_slide
+            in_previous = xp.add_product(in_previous, q, self._by_slide)
         first, *others = in_previous
         frames = [first[:3]]
         for transform in [*others, self._tip_in_last_joint]:
@@ -88,18 +89,28 @@ class Model:
     def _columns(self, frames: list[Array], tip_position: Array) -> Array:
         xp = self._xp
         stacked = xp.stack(frames)
-        axes = xp.transpose(xp.sum(stacked[:, :, :3] * self._axes_in_joint[:, None], axis=2))
-        linear = cross(xp, axes, xp.transpose(tip_position - stacked[:, :, 3]))
+        axes = xp.sum(stacked * self._axes_in_joint, axis=2)
+        linear = xp.cross(axes, tip_position - stacked[:, :, 3], axis=1)
         if self._any_slides:
             turns = 1.0 - self._slides
             linear, axes = linear * turns + axes * self._slides, axes * turns
-        return xp.transpose(xp.concat([linear, axes]))
+        return xp.concat([linear, axes], axis=1)
 
     def _table(self, values: Floats) -> Array:
         # Files write a right angle as 1.57079632679, whose cosine is 5e-12. Dropping what the
         # dtype cannot resolve leaves exact zeros and ones, which the tracer folds away.
         whole = np.round(values)
         return self._xp.constant(np.where(abs(values - whole) < self._xp.eps / 4, whole, values))
+
+
+def _with_last_joint_beside_tip(chain: Chain) -> tuple[list[Segment], Floats]:
+    """Sliding a joint's frame along its own axis changes nothing. A tip that lies on that axis
+    then has a lever of exactly zero, which the tracer folds away."""
+    *segments, last = chain._segments
+    tip, slide = np.array(chain._tip_in_last_joint), np.eye(4)
+    slide[:3, 3] = np.dot(tip[:3, 3], last.axis_in_joint) * np.array(last.axis_in_joint)
+    moved = last._replace(joint_in_previous=(last.joint_in_previous @ slide).tolist())
+    return [*segments, moved], np.linalg.inv(slide) @ tip
 
 
 def _transform_terms(segment: Segment) -> Floats:

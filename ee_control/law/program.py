@@ -17,6 +17,9 @@ from ee_control.robot.tree import Floats
 Parameters = Mapping[str, Union[float, tuple[float, ...]]]
 """Numbers that are the same in every row and can change without compiling."""
 
+Values = Mapping[str, Array]
+"""The parameters as arrays."""
+
 RowFunction = Callable[..., tuple[Array, ...]]
 
 
@@ -30,9 +33,6 @@ class Program(Protocol):
     """A hashable description of a function from input vectors to output arrays, row by row."""
 
     @property
-    def chain(self) -> Chain: ...
-
-    @property
     def input_widths(self) -> tuple[int, ...]: ...
 
     @property
@@ -40,7 +40,7 @@ class Program(Protocol):
 
     def __hash__(self) -> int: ...
 
-    def build(self, xp: Arrays, parameters: Mapping[str, Array], model: Model) -> RowFunction: ...
+    def build(self, xp: Arrays, parameters: Values, model_class: type[Model]) -> RowFunction: ...
 
     def probe_parameters(self) -> Parameters:
         """A value for every parameter, under which two correct backends agree closely."""
@@ -79,7 +79,9 @@ class PoseProgram(_OfJoints):
     def outputs(self) -> tuple[Output, ...]:
         return (Output((7,), is_pose=True),)
 
-    def build(self, xp: Arrays, parameters: Mapping[str, Array], model: Model) -> RowFunction:
+    def build(self, xp: Arrays, parameters: Values, model_class: type[Model]) -> RowFunction:
+        model = model_class(xp, self.chain)
+
         def pose(q: Array) -> tuple[Array, ...]:
             tip = model.pose(q)
             quaternion = rotations.with_positive_w(xp, rotations.normalize(xp, tip.quaternion))
@@ -95,5 +97,6 @@ class JacobianProgram(_OfJoints):
     def outputs(self) -> tuple[Output, ...]:
         return (Output((6, len(self.chain.joint_names))),)
 
-    def build(self, xp: Arrays, parameters: Mapping[str, Array], model: Model) -> RowFunction:
+    def build(self, xp: Arrays, parameters: Values, model_class: type[Model]) -> RowFunction:
+        model = model_class(xp, self.chain)
         return lambda q: (xp.transpose(model.evaluate(q)[1]),)

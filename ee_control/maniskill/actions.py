@@ -4,14 +4,21 @@ from __future__ import annotations
 
 import math
 import numbers
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from ee_control.backends.base import working_eps
 from ee_control.errors import InputError, unknown_choice
 from ee_control.law.command import Command
 from ee_control.law.program import Parameters
+from ee_control.law.settings import Settings
 from ee_control.law.single_step import SOLVER_TYPES
+from ee_control.law.step import StepProgram
+from ee_control.maniskill import release
+from ee_control.maniskill.joints import DTYPE
+from ee_control.robot.chain import Chain
 
 _POSITION_FRAMES = ("root_translation", "body_translation")
 _POSE_FRAMES = tuple(
@@ -100,3 +107,32 @@ class LiveFields(NamedTuple):
             scale += np.broadcast_to(self.rot_lower, 3).tolist()
             offset += [0.0] * 3
         return {"action_scale": tuple(scale), "action_offset": tuple(offset)}
+
+
+def step_program(
+    controller: Any, chain: Chain, fields: LiveFields, settings: Settings
+) -> tuple[StepProgram, Parameters]:
+    """What a controller's ``set_action`` runs."""
+    fields.check()
+    command = fields.command(bool(controller._normalize_action), settings.preset)
+    # Before b22, the many-environment path took its single step only for deltas from the
+    # measured pose, and iterated otherwise. Its position modes left the orientation free.
+    old_solver = release.is_before("3.0.0b22") and settings.preset == "maniskill_gpu"
+    if old_solver and (fields.use_target or not fields.use_delta):
+        settings = replace(settings, preset="accurate", max_joint_step=math.inf)
+    program = StepProgram(
+        chain,
+        command,
+        settings.preset,
+        held_joints=len(chain.joint_names) - len(controller.joints),
+        position_only=old_solver and fields.rot_lower is None,
+        scaled=fields.alpha != 1,
+        diagnose=True,
+        report=True,
+    )
+    eps = working_eps(DTYPE)
+    parameters = program.parameters(settings, eps, fields.solver_type, float(fields.alpha))
+    if not command.normalized:
+        return program, parameters
+    scaling = fields.scaling(controller.action_space_low, controller.action_space_high)
+    return program, {**parameters, **scaling}

@@ -1,52 +1,87 @@
-"""Hold the whole robot still in a row whose action is not finite.
-
-The arm does that by itself. But a diverged policy emits NaN for the gripper too, and stock's
-joint controllers would pass it on to the physics.
-"""
+"""The step of a whole robot whose arm is ours. On a GPU, none of it makes the host wait."""
 
 from __future__ import annotations
 
-import math
-from typing import Any
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, Callable
 
-import torch
-from mani_skill.agents.controllers.pd_joint_pos import PDJointPosController
+from mani_skill.agents.controllers import PassiveController
 from torch import Tensor
 
+from ee_control.maniskill import release
 from ee_control.maniskill.controllers import EEPosController
+from ee_control.maniskill.gripper import GripperStep, has_simple_mimics, is_plain
+from ee_control.maniskill.holding import hold_bad_rows
+from ee_control.maniskill.joints import as_rows, write_columns
+
+StockStep = Callable[[Any, Any], Any]
 
 
-def set_action(combined: Any, action: Any, stock_set_action: Any) -> Any:
-    return stock_set_action(combined, hold_bad_rows(combined, action))
+def set_action(combined: Any, action: Any, stock_set_action: StockStep) -> Any:
+    """Replaces ``CombinedController.set_action``."""
+    robot = vars(combined).get("_ee_control_robot")
+    if robot is None:
+        robot = combined._ee_control_robot = _Robot(combined)
+    # Stock reports a wrong shape.
+    if not robot.arms or getattr(action, "shape", None) != robot.action_shape:
+        return stock_set_action(combined, action)
+    return robot.step(combined, action, stock_set_action)
 
 
-def hold_bad_rows(combined: Any, action: Any) -> Any:
-    """``action`` of a ``CombinedController``, with each bad row changed to "stay as you are"."""
-    parts = combined.controllers.values()
-    if not isinstance(action, Tensor) or not any(isinstance(p, EEPosController) for p in parts):
-        return action
-    if action.shape != (combined.scene.num_envs, *combined.single_action_space.shape):
-        return action  # Stock reports this.
-    good = action.isfinite().all(dim=1, keepdim=True)
-    # On a GPU, looking first would make the host wait.
-    if action.device.type == "cpu" and good.all():
-        return action
-    return torch.where(good, action, torch.cat([_holding(part, action) for part in parts], dim=1))
+class _Robot:
+    def __init__(self, combined: Any) -> None:
+        parts = combined.controllers.items()
+        self.arms = {name: part for name, part in parts if isinstance(part, EEPosController)}
+        self.action_shape = (combined.scene.num_envs, *combined.single_action_space.shape)
+        self._others = {
+            name: part
+            for name, part in parts
+            if name not in self.arms and type(part) is not PassiveController
+        }
+        self._may_fuse = len(self.arms) == 1 and all(map(has_simple_mimics, self._others.values()))
+        self._grippers: dict[tuple[str, bool, bool], GripperStep] = {}
+
+    def step(self, combined: Any, action: Any, stock_set_action: StockStep) -> None:
+        arm_name, arm = next(iter(self.arms.items()))
+        action = as_rows("The action", action, self.action_shape, arm._placement.device)
+        if not (self._may_fuse and all(map(is_plain, self._others.values()))):
+            with _writing_without_masks(combined.articulation):
+                stock_set_action(combined, hold_bad_rows(combined, action.detach()))
+            return
+        arm_action = action
+        for name, part in self._others.items():
+            key = (name, part.config.use_delta, part.config.use_target)
+            if key not in self._grippers:
+                self._grippers[key] = GripperStep(combined, name, arm_name)
+            arm_action = self._grippers[key](action)
+        arm.set_action(arm_action)
 
 
-def _holding(controller: Any, like: Tensor) -> Tensor:
-    """The ``(num_envs, width)`` action that keeps one controller's targets."""
-    shape = (len(like), *controller.single_action_space.shape)
-    if isinstance(controller, EEPosController):
-        return like.new_full(shape, math.nan)  # So that the arm holds, and reports the row.
-    action = like.new_zeros(shape)
-    if isinstance(controller, PDJointPosController) and not controller.config.use_delta:
-        # The last target rather than the position, or a gripper would let go.
-        targets = controller.qpos if controller._target_qpos is None else controller._target_qpos
-        # A mimic controller has fewer actions than joints; before b21, only the first.
-        targets = targets[:, getattr(controller, "control_joint_indices", slice(shape[1]))]
-        action[:, : targets.shape[1]] = targets
-    if getattr(controller, "_normalize_action", False):
-        low, high = controller.action_space_low, controller.action_space_high
-        action = ((2 * action - high - low) / (high - low)).nan_to_num(0.0, 0.0, 0.0)
-    return action
+@contextmanager
+def _writing_without_masks(robot: Any) -> Iterator[None]:
+    """Shadow the two methods through which any other controller sets its targets."""
+    if not release.many_path(robot.scene):
+        yield
+        return
+
+    def writer(method: str, buffer: str) -> Callable[..., None]:
+        def write(targets: Any, joints: Any = None, joint_indices: Any = None) -> None:
+            if isinstance(targets, Tensor) and isinstance(joint_indices, Tensor):
+                write_columns(robot, getattr(robot.scene.px, buffer), targets, joint_indices)
+            else:
+                getattr(type(robot), method)(robot, targets, joints, joint_indices)
+
+        return write
+
+    buffers = {
+        "set_joint_drive_targets": "cuda_articulation_target_qpos",
+        "set_joint_drive_velocity_targets": "cuda_articulation_target_qvel",
+    }
+    shadows = {m: writer(m, buffer) for m, buffer in buffers.items() if m not in vars(robot)}
+    vars(robot).update(shadows)
+    try:
+        yield
+    finally:
+        for method in shadows:
+            delattr(robot, method)

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import copy
-import math
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Callable
 
 import torch
 from mani_skill.agents.controllers import PDEEPosController, PDEEPoseController
@@ -17,17 +17,36 @@ from torch import Tensor
 from ee_control.backends.base import Kernel, working_eps
 from ee_control.backends.chooser import choose
 from ee_control.controller import Solution
-from ee_control.errors import InputError
 from ee_control.kinematics import Kinematics
 from ee_control.law.command import Command
-from ee_control.law.step import StepProgram
 from ee_control.maniskill import release
-from ee_control.maniskill.actions import LiveFields, frame_of
+from ee_control.maniskill.actions import LiveFields, frame_of, step_program
 from ee_control.maniskill.articulation import controlled_chain
 from ee_control.maniskill.defaults import defaults_for
+from ee_control.maniskill.joints import DTYPE, as_rows, connect, write_columns
 from ee_control.tensors import Placement
 
-_DTYPE = torch.float32  # ManiSkill's only one.
+
+class _FromOutputs:
+    """An attribute that is made from the last step's outputs when it is first read.
+
+    Making them all would take longer than the step. It is None before the first step, and
+    assigning it holds until the next.
+    """
+
+    def __init__(self, make: Callable[[Sequence[Tensor]], Any]) -> None:
+        self._make = make
+
+    def __get__(self, controller: Any, owner: type | None = None) -> Any:
+        if controller is None:
+            return None
+        made = controller._from_outputs
+        if self not in made:
+            made[self] = None if controller._outputs is None else self._make(controller._outputs)
+        return made[self]
+
+    def __set__(self, controller: Any, value: Any) -> None:
+        controller._from_outputs[self] = value
 
 
 class EEPosController(PDEEPosController):
@@ -38,14 +57,16 @@ class EEPosController(PDEEPosController):
         diagnostics: The last step's ``Solution``, or None before the first step.
     """
 
-    diagnostics: Solution | None = None
-    _start_qpos: Any
-    _target_qpos: Any
-    _target_pose: Any
+    diagnostics = _FromOutputs(lambda outputs: Solution(*(outputs[i] for i in range(6))))
+    _target_qpos = _FromOutputs(lambda outputs: outputs[0])
+    _target_pose = _FromOutputs(lambda outputs: Pose(raw_pose=outputs[6]))
+    _start_qpos = _FromOutputs(lambda outputs: outputs[7])
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
+        self._outputs: Sequence[Tensor] | None = None
+        self._from_outputs: dict[_FromOutputs, Any] = {}
         super().__init__(*args, **kwargs)
-        self._placement = Placement(self.device, _DTYPE)
+        self._placement = Placement(self.device, DTYPE)
         self._defaults = defaults_for(self.scene)
         self._compile(self._live_fields())
 
@@ -75,74 +96,47 @@ class EEPosController(PDEEPosController):
         return LiveFields.of(self.config, isinstance(self, PDEEPoseController))
 
     def _compile(self, fields: LiveFields) -> None:
-        fields.check()
         backend, settings = self._defaults
-        self._command = fields.command(bool(self._normalize_action), settings.preset)
-        # Before b22, the many-environment path took its single step only for deltas from the
-        # measured pose, and iterated otherwise. Its position modes left the orientation free.
-        old_solver = release.is_before("3.0.0b22") and settings.preset == "maniskill_gpu"
-        if old_solver and (fields.use_target or not fields.use_delta):
-            settings = replace(settings, preset="accurate", max_joint_step=math.inf)
-        program = StepProgram(
-            self._chain,
-            self._command,
-            settings.preset,
-            held_joints=len(self._chain.joint_names) - len(self.joints),
-            position_only=old_solver and fields.rot_lower is None,
-            scaled=fields.alpha != 1,
-            diagnose=True,
-            report_goal=True,
+        self._program, self._parameters = step_program(self, self._chain, fields, settings)
+        self.backend, (self._compiled,) = choose(
+            backend, [self._program], self._placement.device, DTYPE, on_buffers=True
         )
-        parameters = program.parameters(
-            settings, working_eps(_DTYPE), fields.solver_type, float(fields.alpha)
-        )
-        if self._normalize_action:
-            scaling = fields.scaling(self.action_space_low, self.action_space_high)
-            parameters = {**parameters, **scaling}
-        self.backend, (bind,) = choose(backend, [program], self._placement.device, _DTYPE)
-        self._program, self._kernel, self._compiled_for = program, bind(parameters), fields
-        self._action_shape = (self.scene.num_envs, self._command.width)
+        self._compiled_for = fields
+        self._action_shape = (self.scene.num_envs, self._program.command.width)
+        self._kernels: dict[bool, Kernel] = {}
 
     def set_action(self, action: Any) -> None:
         """Take a ``(num_envs, 3 or 6)`` action and set the arm's drive targets."""
-        fields = self._live_fields()
+        fields, device = self._live_fields(), self._placement.device
         if fields != self._compiled_for:
             self._compile(fields)
-        q = self._chain_qpos()
-        inputs = [q, self._rows("The action", action, self._action_shape)]
+        inputs = [as_rows("The action", action, self._action_shape, device)]
         if fields.use_target:
             last_goal = self.ee_pose_at_base if self._target_pose is None else self._target_pose
-            inputs.append(self._rows("target_pose", last_goal.raw_pose, (len(q), 7)))
-        *solution, goal = self._kernel(*inputs)
-
-        self.diagnostics = Solution(*solution)
-        self._step = 0
-        self._start_qpos = q[:, : len(self.joints)]
-        self._target_qpos = self.diagnostics.q
-        self._target_pose = Pose(raw_pose=goal)
-        if self.config.interpolate:
+            shape = (self._action_shape[0], 7)
+            inputs.append(as_rows("target_pose", last_goal.raw_pose, shape, device))
+        # The kernel sets the drive targets, unless something is to happen on their way there.
+        interpolate = self.config.interpolate
+        setter = getattr(self.set_drive_targets, "__func__", None)
+        drives = not interpolate and setter is _OWN_SET_DRIVE_TARGETS
+        kernel = self._kernels.get(drives) or self._connect(drives)
+        self._outputs, self._from_outputs, self._step = kernel(*inputs), {}, 0
+        if interpolate:
             self._step_size = (self._target_qpos - self._start_qpos) / self._sim_steps
-        else:
+        elif not drives:
             self.set_drive_targets(self._target_qpos)
 
-    def _rows(self, name: str, values: Any, shape: tuple[int, int]) -> Tensor:
-        """Converted as ``env.step`` would, and checked, because the kernel reads raw memory."""
-        rows = torch.as_tensor(values, dtype=_DTYPE, device=self._placement.device)
-        if rows.shape != shape:
-            raise InputError(f"{name} has shape {tuple(rows.shape)}, but must have shape {shape}.")
-        return rows.detach()
+    def _connect(self, drives: bool) -> Kernel:
+        joints, driven = self._chain.joint_names, len(self.joints) if drives else 0
+        kernel = connect(self._compiled, self._parameters, self.articulation, joints, driven)
+        return self._kernels.setdefault(drives, kernel)
 
     def set_drive_targets(self, targets: Tensor) -> None:
-        if not self._many_path:
+        if self._many_path:
+            buffer = self.scene.px.cuda_articulation_target_qpos
+            write_columns(self.articulation, buffer, targets, self.active_joint_indices)
+        else:
             super().set_drive_targets(targets)
-            return
-        # Stock selects the rows with a boolean mask, which makes the host wait for the GPU.
-        self.scene.px.cuda_articulation_target_qpos.torch()[self._target_cells] = targets
-
-    @cached_property
-    def _target_cells(self) -> tuple[Tensor, Tensor]:
-        """The rows, known only once the simulation has started, and the columns of our joints."""
-        return self.articulation._data_index.long()[:, None], self.active_joint_indices.long()
 
     def before_simulation_step(self) -> None:
         super().before_simulation_step()
@@ -174,7 +168,7 @@ class EEPosController(PDEEPosController):
 
     def compute_target_pose(self, prev_ee_pose_at_base: Any, action: Tensor) -> Any:
         """The goal that ``set_action`` aims at, for an action that is already scaled."""
-        if not self.config.use_delta and self._command.rotation == "held":
+        if not self.config.use_delta and self._program.command.rotation == "held":
             return Pose.create_from_pq(action, prev_ee_pose_at_base.q)
         renamed = copy.copy(self)
         renamed.config = copy.copy(self.config)
@@ -186,14 +180,18 @@ class EEPosController(PDEEPosController):
         def compute_ik(self, target_pose: Any, *_: Any, **__: Any) -> Tensor:
             """3.0.0b5's method, whose stock version calls fast_kinematics."""
             q = self._chain_qpos()
-            return self._reach(q, self._rows("target_pose", target_pose.raw_pose, (len(q), 7)))[0]
+            pose = as_rows("target_pose", target_pose.raw_pose, (len(q), 7), q.device)
+            return self._reach(q, pose)[0]
 
         @cached_property
         def _reach(self) -> Kernel:
             backend, settings = self._defaults
             program = replace(self._program, command=Command("quaternion", relative=False))
-            (bind,) = choose(backend, [program], self._placement.device, _DTYPE)[1]
-            return bind(program.parameters(settings, working_eps(_DTYPE), "pseudo_inverse"))
+            (bind,) = choose(backend, [program], self._placement.device, DTYPE)[1]
+            return bind(program.parameters(settings, working_eps(DTYPE), "pseudo_inverse"))
+
+
+_OWN_SET_DRIVE_TARGETS = EEPosController.set_drive_targets
 
 
 class EEPoseController(EEPosController, PDEEPoseController):

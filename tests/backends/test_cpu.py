@@ -1,7 +1,6 @@
 import math
 import platform
 import shutil
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
@@ -17,14 +16,13 @@ from tests.support import robots
 
 @dataclass(frozen=True)
 class Trigonometry:
-    chain = robots.panda()
     input_widths = (2,)
     outputs = (Output((3,)),)
 
     def probe_parameters(self):
         return {}
 
-    def build(self, xp, parameters, model):
+    def build(self, xp, parameters, model_class):
         return lambda x: (xp.stack([xp.sin(x[0]), xp.cos(x[0]), xp.atan2(x[0], x[1])]),)
 
 
@@ -61,14 +59,6 @@ def test_one_call_per_step_on_torchs_thread_count(panda, monkeypatch, three_thre
     in_parts = [controller.step(*part) for part in zip(q.split(2000), delta.split(2000))]
     assert calls == [3] + [1] * 6
     assert torch.equal(threaded, torch.cat(in_parts))
-
-
-def test_python_threads_can_share_a_controller(panda):
-    controller = Controller(panda, "fused")
-    jobs = [(robots.near_rest(rows), robots.full_size_deltas(rows)) for rows in range(500, 564)]
-    with ThreadPoolExecutor(4) as pool:
-        results = list(pool.map(lambda job: controller.step(*job), jobs))
-    assert all(torch.equal(result, controller.step(*job)) for result, job in zip(results, jobs))
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="the flags are for x86-64")

@@ -11,8 +11,9 @@ import pytest
 import torch
 
 from ee_control import EEControlError
-from ee_control.backends import eager, fused
-from ee_control.backends.fused import cuda
+from ee_control.backends import eager
+from ee_control.backends.base import JointBuffers
+from ee_control.backends.fused import cuda, launch
 from ee_control.backends.fused.driver import Driver
 from ee_control.backends.fused.nvrtc import load_nvrtc
 from ee_control.backends.fused.source import kernel_source, row_function
@@ -69,6 +70,13 @@ def test_float32_kernels_use_no_doubles_and_no_local_arrays(nvrtc, panda, name):
     assert b".local" not in ptx
 
 
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_float32_kernels_spill_no_registers(nvrtc, panda, name):
+    source = kernel_source(PROGRAMS[name](panda), torch.float32, "cuda")
+    _, log = nvrtc.compile(source, "sm_80", ["--ptxas-options=--verbose"])
+    assert "0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads" in log
+
+
 def test_a_gpu_newer_than_nvrtc_gets_ptx_and_an_older_one_a_reason(nvrtc):
     assert nvrtc.target_for(990) == f"compute_{max(nvrtc.architectures)}"
     with pytest.raises(EEControlError, match="cannot compile for sm_20"):
@@ -106,9 +114,15 @@ def gpu(nvrtc, on_host, monkeypatch):
     monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", streams.get, raising=False)
     parameters = program.parameters(Settings(), torch.finfo().eps)
     reference = eager.compile_program(program, torch.device("cpu"), torch.float32)(parameters)
-    kernel = fused.bind(program, torch.float32, parameters, cuda.launcher(source, 1), None)
+    launcher = cuda.launcher(source, 1)
     recorder.calls.clear()
-    return SimpleNamespace(kernel=kernel, reference=reference, driver=recorder, streams=streams)
+    return SimpleNamespace(
+        kernel=launch.on_tensors(program, torch.float32, parameters, launcher),
+        on_buffers=lambda buffers: launch.on_buffers(program, parameters, launcher, buffers),
+        reference=reference,
+        driver=recorder,
+        streams=streams,
+    )
 
 
 def commands(rows=3):
@@ -123,10 +137,23 @@ def test_one_launch_carries_the_right_arguments(gpu, rows):
     results = gpu.kernel(q.T.contiguous().T, torch.cat([q, delta], dim=1)[:, 7:])
     assert gpu.driver.images == [b"\x7fELF"]
     assert gpu.driver.calls == ["cuCtxGetCurrent", "cuLaunchKernel"]
-    (launch,) = gpu.driver.launches
-    assert (launch.grid, launch.block) == ((math.ceil(rows / 64), 1, 1), (64, 1, 1))
-    assert (launch.shared_bytes, launch.extra) == (0, None)
+    (made,) = gpu.driver.launches
+    assert (made.grid, made.block) == ((math.ceil(rows / 64), 1, 1), (64, 1, 1))
+    assert (made.shared_bytes, made.extra) == (0, None)
     torch.testing.assert_close(results, gpu.reference(q, delta), rtol=0, atol=2e-4, equal_nan=True)
+
+
+def test_a_launch_reads_and_writes_a_simulators_buffers(gpu):
+    q, delta = commands(70)
+    rows, columns = torch.randperm(90)[:70], (8, 0, 1, 2, 4, 3, 6)
+    positions, targets = torch.full((2, 90, 11), math.nan)
+    expected = targets.clone()
+    cells = rows[:, None], torch.tensor(columns)
+    positions[cells], expected[cells] = q, gpu.reference(q, delta)[0]
+    outputs = gpu.on_buffers(JointBuffers(rows, positions, targets, columns))(delta)
+    assert len(gpu.driver.launches) == 1
+    torch.testing.assert_close(targets, expected, rtol=0, atol=2e-4, equal_nan=True)
+    torch.testing.assert_close(list(outputs), gpu.reference(q, delta), rtol=0, atol=2e-4)
 
 
 def test_an_empty_batch_launches_nothing(gpu):
@@ -138,7 +165,7 @@ def test_each_launch_takes_the_current_stream_of_the_tensors_device(gpu):
     for stream in (STREAM, STREAM + 8, 0):
         gpu.streams[1] = stream
         gpu.kernel(*commands())
-    assert [launch.stream for launch in gpu.driver.launches] == [STREAM, STREAM + 8, None]
+    assert [made.stream for made in gpu.driver.launches] == [STREAM, STREAM + 8, None]
 
 
 def test_another_devices_context_is_set_aside_and_restored(gpu):

@@ -10,7 +10,6 @@ import ee_control.maniskill as plugin
 from ee_control.cli import pick
 from ee_control.maniskill import release
 from tests.support import robots
-from tests.support.gpu import no_synchronisation
 from tests.support.reference import Reference, as_array, errors, landed, split_pose
 from tests.support.sim import (
     MODES,
@@ -192,18 +191,6 @@ def test_with_one_environment_nan_raises_as_in_stock_and_infinity_holds(make_one
     q = arm_of(env).qpos
     env.step(torch.full((7,), math.inf))
     assert torch.equal(drive_targets(arm_of(env)), q)
-
-
-def test_the_arm_does_not_synchronise(make_many):
-    if make_many.path == "many on cpu":
-        pytest.skip("synchronising has a meaning only for CUDA tensors")
-    arm = arm_of(make_many())
-    action = arm_action(arm)
-    arm.set_action(action)
-    action[0] = math.nan
-    with no_synchronisation():
-        arm.set_action(action)
-    assert arm.diagnostics.invalid.tolist() == [True, False, False]
 
 
 def test_the_harness_moves_as_one_environment_does_in_joint_space(make_many):

@@ -2,6 +2,7 @@ from contextlib import contextmanager
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 
@@ -13,3 +14,21 @@ def no_synchronisation():
         yield
     finally:
         torch.cuda.set_sync_debug_mode("default")
+
+
+class Operations(TorchDispatchMode):
+    """Records torch's operations on any device, and those that would wait for a GPU."""
+
+    _READING = ("_local_scalar_dense", "nonzero", "masked_select", "equal", "is_nonzero")
+
+    def __init__(self):
+        super().__init__()
+        self.names, self.waiting = [], []
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        name = function.__name__.split(".")[0]
+        self.names.append(name)
+        indices = args[1] if name in ("index", "index_put_", "index_put") else ()
+        if name in self._READING or any(i is not None and i.dtype == torch.bool for i in indices):
+            self.waiting.append(name)
+        return function(*args, **(kwargs or {}))

@@ -24,6 +24,7 @@ _HOST_PROLOGUE = """
 #define __forceinline__ inline
 static struct { unsigned x; } blockIdx, blockDim, threadIdx;
 static float __int_as_float(int bits) { float x; memcpy(&x, &bits, 4); return x; }
+static int __float_as_int(float x) { int bits; memcpy(&bits, &x, 4); return bits; }
 """
 _HOST_EPILOGUE = """
 extern "C" void run_grid(unsigned blocks, unsigned threads, void **parameters) {

@@ -73,3 +73,15 @@ def random_tree_urdf(seed, links=9):
             f'<axis xyz="{numbers(2)}"/>{extra}</joint>'
         )
     return f'<robot name="tree">{"".join(parts)}</robot>'
+
+
+def snake_urdf(joints):
+    """A serial chain from ``l0`` to ``l<joints>``, a metre long, turning about z, y and x."""
+    parts = [f'<link name="l{i}"/>' for i in range(joints + 1)]
+    for i in range(joints):
+        parts.append(
+            f'<joint name="j{i}" type="revolute"><parent link="l{i}"/><child link="l{i + 1}"/>'
+            f'<origin xyz="0.01 0 {1 / joints}"/><axis xyz="{("0 0 1", "0 1 0", "1 0 0")[i % 3]}"/>'
+            '<limit lower="-2" upper="2" effort="1" velocity="1"/></joint>'
+        )
+    return f'<robot name="snake">{"".join(parts)}</robot>'

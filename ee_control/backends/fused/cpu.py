@@ -26,6 +26,9 @@ _FLAGS = (
     *("-fno-math-errno", "-fno-trapping-math", "-ffp-contract=fast"),
 )
 _TUNING = {"x86_64": ("-march=native", "-mprefer-vector-width=512")}
+# Ordering instructions to keep few values alive saves a tenth of a step in spills. Clang does that
+# by itself, and does not know the flags.
+_GCC_TUNING = ("-fschedule-insns", "-fsched-pressure")
 _COMPILE_TIMEOUT_S = 600
 # Starting a thread costs about as much as a few hundred rows.
 _ROWS_PER_THREAD = 1024
@@ -52,7 +55,10 @@ def launcher(source: str) -> Callable[[bytes, int], None]:
     """A function that runs ``source`` on a packed ``ee_call`` with the given number of rows."""
     compiler = find_compiler()
     command = (*compiler, *_FLAGS, *_TUNING.get(platform.machine(), ()))
-    identity = (source, *command, compiler_version(compiler), _processor())
+    version = compiler_version(compiler)
+    if "Free Software Foundation" in version:
+        command += _GCC_TUNING
+    identity = (source, *command, version, _processor())
     function = _load(cached(identity, lambda: _compile(command, source)))
 
     def launch(call: bytes, rows: int) -> None:

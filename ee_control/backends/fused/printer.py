@@ -6,9 +6,10 @@ Only numbers and names made here reach the text: nothing that a user wrote does.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import compress
 
-from ee_control.backends.fused.trace import Loop, Symbol
+from ee_control.backends.fused.graph import Branch, Loop, Statement, Symbol, needed_for
 
 # Ending a block costs a little speed, so this is above the length of a seven-joint arm's loop.
 _STATEMENTS_PER_BLOCK = 1600
@@ -20,9 +21,11 @@ _SPELLINGS = {
     "neg": "-{}",
     "and": "{} & {}",
     "or": "{} | {}",
+    "xor": "{} ^ {}",
     "not": "ee_not({})",
     "less": "ee_less({}, {})",
     "less_equal": "ee_less_equal({}, {})",
+    "not_equal": "ee_not_equal({}, {})",
     "where": "ee_where({}, {}, {})",
     "minimum": "ee_minimum({}, {})",
     "maximum": "ee_maximum({}, {})",
@@ -34,13 +37,12 @@ _SPELLINGS = {
 }
 
 
-def print_body(statements: Sequence[Symbol | Loop], results: Sequence[Symbol]) -> str:
+def print_body(statements: Sequence[Statement], results: Sequence[Symbol]) -> str:
     """Statements that read ``in`` and ``parameter`` and write ``results`` to ``out``.
 
     A flag is written as 1 or 0. Whatever no result depends on is left out.
     """
-    conditions = [s.variables[0] for s in statements if isinstance(s, Loop)]
-    lines = list(_block(statements, _needed([*results, *conditions]), "    "))
+    lines = list(_Printer(results).block(statements))
     for slot, result in enumerate(results):
         value = _name(result)
         value = f"ee_where({value}, EE_REAL(1), EE_REAL(0))" if result.is_flag else value
@@ -48,42 +50,67 @@ def print_body(statements: Sequence[Symbol | Loop], results: Sequence[Symbol]) -
     return "\n".join(lines)
 
 
-def _needed(results: Sequence[Symbol]) -> set[Symbol]:
-    needed, waiting = set(), list(results)
-    while waiting:
-        symbol = waiting.pop()
-        if symbol not in needed:
-            needed.add(symbol)
-            waiting.extend(symbol.args)
-    return needed
+class _Printer:
+    def __init__(self, results: Sequence[Symbol]) -> None:
+        self._results, self._needed = results, needed_for(results)
+
+    def _computed_by(self, statement: Statement) -> list[Symbol]:
+        symbols = [statement] if isinstance(statement, Symbol) else statement.variables
+        return [symbol for symbol in symbols if symbol in self._needed]
+
+    def block(self, statements: Sequence[Statement]) -> Iterator[str]:
+        for count, statement in enumerate(filter(self._computed_by, statements), start=1):
+            if isinstance(statement, Loop):
+                yield from _indented(self._loop(statement))
+            elif isinstance(statement, Branch):
+                yield from _indented(self._branch(statement))
+            else:
+                name = _name(statement)
+                if count % _STATEMENTS_PER_BLOCK == 0:
+                    yield f"    EE_END_BLOCK(before_{name})"
+                yield f"    const {_type(statement)} {name} = {_expression(statement)};"
+
+    def _branch(self, branch: Branch) -> Iterator[str]:
+        variables = self._computed_by(branch)
+        yield from (f"{_type(variable)} {_name(variable)};" for variable in variables)
+        openings = (f"if (EE_RARELY(ee_any({_name(branch.flag)}))) {{", "} else {")
+        for side, statements in enumerate((branch.taken, branch.skipped)):
+            yield openings[side]
+            yield from self.block(statements)
+            yield from (f"    {_name(v)} = {_name(v.args[side])};" for v in variables)
+        yield "}"
+
+    def _loop(self, loop: Loop) -> Iterator[str]:
+        """The last pass leaves before it computes what only another pass would read."""
+        variables = self._computed_by(loop)
+        read_outside = {x for s in self._needed if s.number not in loop.numbers for x in s.args}
+        kept = [v for v in variables if v in read_outside or v in self._results]
+        early = needed_for([v.args[1] for v in (variables[0], *kept)], known=variables)
+        for statement in reversed(loop.body):
+            if not early.isdisjoint(computed := self._computed_by(statement)) and computed[1:]:
+                early = needed_for(computed, known=early)
+        is_early = [not early.isdisjoint(self._computed_by(s)) for s in loop.body]
+
+        yield from (f"{_type(v)} {_name(v)} = {_name(v.args[0])};" for v in variables)
+        yield f"for (int left = (int)parameter[{loop.at_most.value}]; left > 0; --left) {{"
+        yield from self.block(list(compress(loop.body, is_early)))
+        yield f"    if (!ee_any({_name(variables[0].args[1])})) {{"
+        yield from _indented(_indented([*_advance(kept), "break;"]))
+        yield "    }"
+        yield from self.block([s for s, done in zip(loop.body, is_early) if not done])
+        yield from _indented(_advance(variables))
+        yield "}"
 
 
-def _block(statements: Sequence[Symbol | Loop], needed: set[Symbol], pad: str) -> Iterator[str]:
-    kept = [s for s in statements if isinstance(s, Loop) or (s in needed and s.op != "constant")]
-    for count, statement in enumerate(kept, start=1):
-        if isinstance(statement, Loop):
-            yield from _loop(statement, needed, pad)
-        else:
-            if count % _STATEMENTS_PER_BLOCK == 0:
-                yield f"{pad}EE_END_BLOCK(before_{_name(statement)})"
-            yield f"{pad}const {_type(statement)} {_name(statement)} = {_expression(statement)};"
+def _advance(variables: Sequence[Symbol]) -> Iterator[str]:
+    """In two rounds, because one variable's next value may be another's current one."""
+    changing = [v for v in variables if v.args[1] is not v]
+    yield from (f"const {_type(v)} next_{_name(v)} = {_name(v.args[1])};" for v in changing)
+    yield from (f"{_name(v)} = next_{_name(v)};" for v in changing)
 
 
-def _loop(loop: Loop, needed: set[Symbol], pad: str) -> Iterator[str]:
-    variables = [variable for variable in loop.variables if variable in needed]
-    changing = [variable for variable in variables if variable.args[1] is not variable]
-    inner = pad + "    "
-    for variable in variables:
-        yield f"{pad}{_type(variable)} {_name(variable)} = {_name(variable.args[0])};"
-    yield f"{pad}for (int left = (int)parameter[{loop.at_most.value}]; left > 0; --left) {{"
-    yield from _block(loop.body, needed, inner)
-    # Two rounds, because one variable's next value may be another's current one.
-    for variable in changing:
-        yield f"{inner}const {_type(variable)} next_{_name(variable)} = {_name(variable.args[1])};"
-    for variable in changing:
-        yield f"{inner}{_name(variable)} = next_{_name(variable)};"
-    yield f"{inner}if (!ee_any({_name(loop.variables[0])})) break;"
-    yield f"{pad}}}"
+def _indented(lines: Iterable[str]) -> Iterator[str]:
+    return ("    " + line for line in lines)
 
 
 def _expression(symbol: Symbol) -> str:

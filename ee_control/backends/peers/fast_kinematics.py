@@ -14,13 +14,15 @@ import torch
 from torch import Tensor
 
 from ee_control.arrays import Arrays
-from ee_control.backends.base import Compiled, needs_torch
+from ee_control.backends.base import Compiled
+from ee_control.backends.modes import needs_torch
 from ee_control.backends.peers import shared
 from ee_control.backends.versions import package_reasons
 from ee_control.errors import BackendError
 from ee_control.isolation import Failed, call_in_subprocess
 from ee_control.law.kinematics import Pose
 from ee_control.law.program import Program
+from ee_control.robot.chain import Chain
 
 _DEVICE = "cuda:0"  # The only one that it knows.
 _lock = threading.Lock()  # Each of its models has one output buffer.
@@ -34,8 +36,12 @@ def reasons_not_to_run(device: torch.device, dtype: torch.dtype) -> list[str]:
 
 
 def compile_program(program: Program, device: torch.device, dtype: torch.dtype) -> Compiled:
-    urdf = shared.plain_urdf(program.chain)
-    problem = _trial_problem(urdf, len(program.chain._segments), str(device))
+    return shared.compile_with(lambda chain: _load(chain, device), program, device)
+
+
+def _load(chain: Chain, device: torch.device) -> shared.Evaluate:
+    urdf = shared.plain_urdf(chain)
+    problem = _trial_problem(urdf, len(chain._segments), str(device))
     if problem:
         raise BackendError(f"It failed a trial in a subprocess ({problem}). Use another backend.")
 
@@ -48,7 +54,7 @@ def compile_program(program: Program, device: torch.device, dtype: torch.dtype) 
         pose, columns = _evaluate(urdf, positions)
         return Pose(pose[:3], pose[3:]), columns
 
-    return shared.compile_with(evaluate, program, device)
+    return evaluate
 
 
 @cache

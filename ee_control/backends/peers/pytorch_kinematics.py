@@ -8,10 +8,12 @@ from torch import Tensor
 from ee_control import rotations
 from ee_control.arrays import Arrays
 from ee_control.backends.base import Compiled
+from ee_control.backends.modes import outside_transforms
 from ee_control.backends.peers import shared
 from ee_control.backends.versions import package_reasons
 from ee_control.law.kinematics import Pose
 from ee_control.law.program import Program
+from ee_control.robot.chain import Chain
 
 
 def reasons_not_to_run(device: torch.device, dtype: torch.dtype) -> list[str]:
@@ -19,12 +21,16 @@ def reasons_not_to_run(device: torch.device, dtype: torch.dtype) -> list[str]:
 
 
 def compile_program(program: Program, device: torch.device, dtype: torch.dtype) -> Compiled:
+    return shared.compile_with(lambda chain: _load(chain, device), program, device)
+
+
+def _load(chain: Chain, device: torch.device) -> shared.Evaluate:
     import pytorch_kinematics
 
-    urdf = shared.plain_urdf(program.chain)
-    serial = pytorch_kinematics.build_serial_chain_from_urdf(urdf, shared.TIP_LINK).to(
-        device=device
-    )
+    urdf = shared.plain_urdf(chain)
+    with outside_transforms():
+        serial = pytorch_kinematics.build_serial_chain_from_urdf(urdf, shared.TIP_LINK)
+        serial = serial.to(device=device)
 
     def evaluate(xp: Arrays, positions: Tensor) -> tuple[Pose, Tensor]:
         # It multiplies matrices, which autocast would do in half precision.
@@ -33,4 +39,4 @@ def compile_program(program: Program, device: torch.device, dtype: torch.dtype) 
         tip = transforms.movedim(0, -1)
         return Pose(tip[:3, 3], rotations.from_matrix(xp, tip[:3, :3])), jacobian.permute(2, 1, 0)
 
-    return shared.compile_with(evaluate, program, device)
+    return evaluate

@@ -29,13 +29,19 @@ def dtype_reasons(dtype: torch.dtype) -> list[str]:
     )
 
 
-def compile_with(evaluate: Evaluate, program: Program, device: torch.device) -> Compiled:
+def compile_with(
+    load: Callable[[Chain], Evaluate], program: Program, device: torch.device
+) -> Compiled:
     class PeerModel(Model):
+        def __init__(self, xp: Arrays, chain: Chain) -> None:
+            super().__init__(xp, chain)
+            self._peer = load(chain)
+
         def pose(self, q: Array) -> Pose:
             return self.evaluate(q)[0]
 
         def _evaluate_segments(self, positions: Array) -> tuple[Pose, Array]:
-            answer = evaluate(self._xp, positions.T) if positions.numel() else None
+            answer = self._peer(self._xp, positions.T) if positions.numel() else None
             return answer or super()._evaluate_segments(positions)
 
     return eager.compile_program(program, device, torch.float32, PeerModel)

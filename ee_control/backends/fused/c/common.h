@@ -1,57 +1,54 @@
-/* The call's one argument. source.py packs the same layout. Strides count elements. */
+/* The call's one argument. layout.py packs the same layout. Strides count elements. */
 typedef struct {
     const scalar *data;
     long long row_stride, column_stride;
 } ee_input;
 
+/* A simulator's joint buffers. With `rows`, the first input is read from `positions`; with
+   `targets`, the first output is also written there. */
+typedef struct {
+    const long long *rows;
+    const scalar *positions;
+    scalar *targets;
+    long long row_stride, column[EE_BUFFER_WIDTH];
+} ee_buffers;
+
 typedef struct {
     long long rows;
     ee_input input[EE_INPUT_COUNT];
     void *output[EE_OUTPUT_COUNT];
+    ee_buffers buffers;
     scalar parameter[EE_PARAMETER_COUNT];
 } ee_call;
 
-/* Both keep a NaN in x. */
-EE_INLINE real ee_minimum(real x, real bound) { return ee_where(ee_less(bound, x), bound, x); }
-EE_INLINE real ee_maximum(real x, real bound) { return ee_where(ee_less(x, bound), bound, x); }
-
-/* Sine, cosine and arctangent are branch-free Taylor polynomials on a reduced range. The C
-   library's versions do not vectorise, and CUDA's add a stack frame. source.py supplies the
-   EE_*_SERIES macros, each a polynomial in the square of the reduced argument. */
+/* Sine, cosine and arctangent are polynomials on a reduced range. The C library's versions do not
+   vectorise, and CUDA's add a stack frame. series.py supplies the EE_*_SERIES macros, each a
+   polynomial in the square of the reduced argument. */
 #define EE_PI 3.14159265358979323846
 
-/* Adding 1.5 * 2^(mantissa bits) pushes the fraction out of the number. */
-EE_INLINE real ee_round(real x) {
-    const real shift = EE_REAL(EE_DOUBLE ? 6755399441055744.0 : 12582912.0);
-    return (x + shift) - shift;
-}
-
-EE_INLINE real ee_half_turns(real x) { return ee_round(x * EE_REAL(1 / EE_PI)); }
+/* Adding 1.5 * 2^(mantissa bits) pushes the fraction out of a number, and leaves the lowest bit of
+   its whole part as the lowest bit of the sum. */
+#define EE_SHIFT EE_REAL(EE_DOUBLE ? 6755399441055744.0 : 12582912.0)
+EE_INLINE real ee_shifted_half_turns(real x) { return x * EE_REAL(1 / EE_PI) + EE_SHIFT; }
 
 /* x less its whole half turns. Pi comes in three parts, of which the first two are short enough
    to multiply exactly. The clamp acts only where x is too large to hold an angle at all. */
 EE_INLINE real ee_reduce(real x) {
-    const real k = ee_half_turns(x);
+    const real k = ee_shifted_half_turns(x) - EE_SHIFT;
     x = x - k * EE_REAL(3.140625);
     x = x - k * EE_REAL(9.67502593994140625e-4);
     x = x - k * EE_REAL(1.509957990978376432e-7);
     return ee_minimum(ee_maximum(x, EE_REAL(-1.7)), EE_REAL(1.7));
 }
 
-EE_INLINE real ee_flip_if_odd(real half_turns, real value) {
-    const real turns = half_turns * EE_REAL(0.5);
-    const flag odd = ee_less(EE_REAL(0.25), ee_abs(turns - ee_round(turns)));
-    return ee_where(odd, -value, value);
-}
-
 EE_INLINE real ee_sin(real x) {
     const real r = ee_reduce(x), square = r * r;
-    return ee_flip_if_odd(ee_half_turns(x), r * EE_SIN_SERIES(square));
+    return ee_negate_if_odd(ee_shifted_half_turns(x), r * EE_SIN_SERIES(square));
 }
 
 EE_INLINE real ee_cos(real x) {
     const real r = ee_reduce(x), square = r * r;
-    return ee_flip_if_odd(ee_half_turns(x), EE_COS_SERIES(square));
+    return ee_negate_if_odd(ee_shifted_half_turns(x), EE_COS_SERIES(square));
 }
 
 /* Measures from the nearest multiple of pi / 4, which leaves a tangent below tan(pi / 8). */

@@ -2,34 +2,97 @@
 
 #define EE_ROWS_PER_CLAIM 256 /* A multiple of every lane count. */
 #define EE_MOST_THREADS 256
+#define EE_UNROLL _Pragma("GCC unroll 16")
+
+typedef scalar ee_lanes[EE_LANES];
+typedef scalar ee_four __attribute__((vector_size(4 * sizeof(scalar)), aligned(1), may_alias));
+
+/* Turns four runs of four numbers into four runs across them. */
+#define EE_TRANSPOSE(FROM, TO)                                                          \
+    {                                                                                   \
+        const ee_four a = *(const ee_four *)FROM(0), b = *(const ee_four *)FROM(1);     \
+        const ee_four c = *(const ee_four *)FROM(2), d = *(const ee_four *)FROM(3);     \
+        const ee_four e = EE_PICK(a, b, 0, 4, 1, 5), f = EE_PICK(a, b, 2, 6, 3, 7);     \
+        const ee_four g = EE_PICK(c, d, 0, 4, 1, 5), h = EE_PICK(c, d, 2, 6, 3, 7);     \
+        *(ee_four *)TO(0) = EE_PICK(e, g, 0, 1, 4, 5);                                  \
+        *(ee_four *)TO(1) = EE_PICK(e, g, 2, 3, 6, 7);                                  \
+        *(ee_four *)TO(2) = EE_PICK(f, h, 0, 1, 4, 5);                                  \
+        *(ee_four *)TO(3) = EE_PICK(f, h, 2, 3, 6, 7);                                  \
+    }
+#ifdef __clang__
+#define EE_PICK __builtin_shufflevector
+#else
+typedef __typeof__(EE_FALSE[0]) ee_picks __attribute__((vector_size(sizeof(ee_four))));
+#define EE_PICK(a, b, ...) __builtin_shuffle(a, b, (ee_picks){__VA_ARGS__})
+#endif
+
+/* A whole tile moves in blocks of four by four. The last block of a row overlaps the one before. */
+#define EE_IN_BLOCKS(rows, width) (!EE_DOUBLE && rows == EE_LANES && width >= 4)
+#define EE_EACH_BLOCK(width)                                                            \
+    for (int lane = 0; lane < EE_LANES; lane += 4)                                      \
+        EE_UNROLL for (int next = 0; next < width; next += 4)
+#define EE_COLUMN(width) (next + 4 <= width ? next : width - 4)
+#define EE_IN_ROW(k) (data + (lane + k) * row_stride + EE_COLUMN(width))
+#define EE_IN_LANES(k) (lanes[EE_COLUMN(width) + k] + lane)
 
 /* A short last tile repeats its first row. Every row thus runs the same instructions, and its
    result does not depend on the batch around it. */
-static void ee_tile(const ee_call *call, long long first) {
-    union { real vector[EE_INPUT_WIDTH]; scalar lane[EE_INPUT_WIDTH][EE_LANES]; } in;
-    union { real vector[EE_OUTPUT_WIDTH]; scalar lane[EE_OUTPUT_WIDTH][EE_LANES]; } out;
-    const int rows = call->rows - first < EE_LANES ? (int)(call->rows - first) : EE_LANES;
+EE_INLINE void ee_load(ee_lanes *lanes, int width, ee_input from, long long first, int rows) {
+    const long long row_stride = from.row_stride;
+    const scalar *data = from.data + first * row_stride;
+    if (EE_IN_BLOCKS(rows, width) && from.column_stride == 1)
+        EE_EACH_BLOCK(width) EE_TRANSPOSE(EE_IN_ROW, EE_IN_LANES)
+    else
+        for (int lane = 0; lane < EE_LANES; ++lane)
+            for (int i = 0; i < width; ++i)
+                lanes[i][lane] = data[(lane < rows) * lane * row_stride + i * from.column_stride];
+}
+
+EE_INLINE void ee_store(ee_lanes *lanes, int width, void *to, long long first, int rows) {
+    const long long row_stride = width;
+    scalar *data = (scalar *)to + first * row_stride;
+    if (EE_IN_BLOCKS(rows, width))
+        EE_EACH_BLOCK(width) EE_TRANSPOSE(EE_IN_LANES, EE_IN_ROW)
+    else
+        for (int lane = 0; lane < rows; ++lane)
+            for (int i = 0; i < width; ++i) data[lane * width + i] = lanes[i][lane];
+}
+
+typedef union { real vector[EE_INPUT_WIDTH]; ee_lanes lanes[EE_INPUT_WIDTH]; } ee_tile;
+#define EE_ROWS_OF_TILE (call->rows - first < EE_LANES ? (int)(call->rows - first) : EE_LANES)
+
+static void ee_read(const ee_call *call, long long first, ee_tile *in) {
+    const int rows = EE_ROWS_OF_TILE;
+    const ee_buffers *buffers = &call->buffers;
 
 #define EE_LOAD(index, offset, width)                                                   \
-    for (int lane = 0; lane < rows; ++lane) {                                           \
-        const ee_input from = call->input[index];                                       \
-        const scalar *row = from.data + (first + lane) * from.row_stride;               \
-        _Pragma("GCC unroll 16") for (int i = 0; i < width; ++i)                        \
-            in.lane[offset + i][lane] = row[i * from.column_stride];                    \
-    }
+    if (index > 0 || !buffers->rows)                                                    \
+        ee_load(in->lanes + offset, width, call->input[index], first, rows);
     EE_INPUTS(EE_LOAD)
-    for (int lane = rows; lane < EE_LANES; ++lane)
-        for (int i = 0; i < EE_INPUT_WIDTH; ++i) in.lane[i][lane] = in.lane[i][0];
-
-    ee_row(call->parameter, in.vector, out.vector);
-
-#define EE_STORE(index, offset, width, type)                                            \
-    for (int lane = 0; lane < rows; ++lane) {                                           \
-        type *to = (type *)call->output[index] + (first + lane) * width;                \
-        _Pragma("GCC unroll 16") for (int i = 0; i < width; ++i)                        \
-            to[i] = (type)out.lane[offset + i][lane];                                   \
+    for (int lane = 0; buffers->rows && lane < EE_LANES; ++lane) {
+        const long long row = buffers->rows[first + (lane < rows) * lane] * buffers->row_stride;
+        for (int i = 0; i < EE_BUFFER_WIDTH; ++i)
+            in->lanes[i][lane] = buffers->positions[row + buffers->column[i]];
     }
+}
+
+static void ee_compute(const ee_call *call, long long first, const ee_tile *in) {
+    union { real vector[EE_OUTPUT_WIDTH]; ee_lanes lanes[EE_OUTPUT_WIDTH]; } out;
+    const int rows = EE_ROWS_OF_TILE;
+    const ee_buffers *buffers = &call->buffers;
+    ee_row(call->parameter, in->vector, out.vector);
+
+#define EE_STORE(index, offset, width, is_flag)                                         \
+    if (!is_flag) ee_store(out.lanes + offset, width, call->output[index], first, rows); \
+    for (int i = 0; is_flag && i < rows * width; ++i)                                   \
+        ((char *)call->output[index])[first * width + i] =                              \
+            out.lanes[offset + i % width][i / width] != 0;
     EE_OUTPUTS(EE_STORE)
+    for (int lane = 0; buffers->targets && lane < rows; ++lane) {
+        const long long row = buffers->rows[first + lane] * buffers->row_stride;
+        for (int i = 0; i < EE_TARGET_WIDTH; ++i)
+            buffers->targets[row + buffers->column[i]] = out.lanes[i][lane];
+    }
 }
 
 typedef struct {
@@ -42,9 +105,15 @@ static void *ee_work(void *shared) {
     ee_job *job = (ee_job *)shared;
     for (;;) {
         long long row = __atomic_fetch_add(&job->next_row, EE_ROWS_PER_CLAIM, __ATOMIC_RELAXED);
-        const long long end = row + EE_ROWS_PER_CLAIM;
-        if (row >= job->call.rows) return 0;
-        for (; row < end && row < job->call.rows; row += EE_LANES) ee_tile(&job->call, row);
+        const long long left = job->call.rows - row;
+        if (left <= 0) return 0;
+        const int tiles = ((left < EE_ROWS_PER_CLAIM ? left : EE_ROWS_PER_CLAIM) - 1) / EE_LANES + 1;
+        /* One tile ahead, because loading a vector stalls until its parts have left the core. */
+        ee_tile in[2];
+        for (int t = 0; t <= tiles; ++t, row += EE_LANES) {
+            if (t < tiles) ee_read(&job->call, row, &in[t % 2]);
+            if (t > 0) ee_compute(&job->call, row - EE_LANES, &in[(t - 1) % 2]);
+        }
     }
 }
 

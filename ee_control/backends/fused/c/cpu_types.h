@@ -20,6 +20,7 @@ typedef int flag __attribute__((vector_size(EE_BYTES)));
 
 #define EE_INLINE static inline __attribute__((always_inline))
 #define EE_REAL(x) ((scalar)(x) - (real){0})
+#define EE_RARELY(x) __builtin_expect(x, 0)
 #define EE_FALSE ((flag){0})
 #define EE_INFINITY __builtin_inf()
 #define EE_NAN __builtin_nan("")
@@ -35,8 +36,36 @@ typedef int flag __attribute__((vector_size(EE_BYTES)));
 #define ee_not(a) (~(a))
 #define ee_less(a, b) ((flag)((a) < (b)))
 #define ee_less_equal(a, b) ((flag)((a) <= (b)))
+#define ee_not_equal(a, b) ((flag)((a) != (b)))
+#if EE_BYTES == 32 && EE_DOUBLE
+#define ee_where(f, a, b) __builtin_ia32_blendvpd256(b, a, (real)(f))
+#elif EE_BYTES == 32 /* GCC would otherwise spend three instructions on most of these. */
+#define ee_where(f, a, b) __builtin_ia32_blendvps256(b, a, (real)(f))
+#else
 #define ee_where(f, a, b) ((real)(((f) & (flag)(a)) | (~(f) & (flag)(b))))
+#endif
 #define ee_abs(x) ((real)((flag)(x) & ~(flag)EE_REAL(-0.0)))
+#define ee_negate_if_odd(bits, x) ((real)((flag)(x) ^ ((flag)(bits) << (8 * sizeof(scalar) - 1))))
+
+/* Both keep a NaN in x. x86 has one instruction for each, which C's vector types cannot spell. */
+#ifdef __AVX__
+#if EE_DOUBLE
+#define EE_PACKED(instruction) instruction "pd %1, %2, %0"
+#else
+#define EE_PACKED(instruction) instruction "ps %1, %2, %0"
+#endif
+EE_INLINE real ee_minimum(real x, real bound) {
+    __asm__(EE_PACKED("vmin") : "=v"(x) : "v"(x), "v"(bound));
+    return x;
+}
+EE_INLINE real ee_maximum(real x, real bound) {
+    __asm__(EE_PACKED("vmax") : "=v"(x) : "v"(x), "v"(bound));
+    return x;
+}
+#else
+EE_INLINE real ee_minimum(real x, real bound) { return ee_where(ee_less(bound, x), bound, x); }
+EE_INLINE real ee_maximum(real x, real bound) { return ee_where(ee_less(x, bound), bound, x); }
+#endif
 
 EE_INLINE real ee_sqrt(real x) {
     scalar lanes[EE_LANES];
@@ -48,8 +77,13 @@ EE_INLINE real ee_sqrt(real x) {
 }
 
 EE_INLINE int ee_any(flag f) {
+#if EE_BYTES == 32
+    typedef float eight __attribute__((vector_size(32)));
+    return __builtin_ia32_movmskps256((eight)f) != 0;
+#else
     unsigned long long words[EE_BYTES / 8], any = 0;
     __builtin_memcpy(words, &f, sizeof f);
     for (int word = 0; word < EE_BYTES / 8; ++word) any |= words[word];
     return any != 0;
+#endif
 }

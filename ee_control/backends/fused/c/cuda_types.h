@@ -4,6 +4,7 @@ typedef bool flag;
 
 #define EE_INLINE static __device__ __forceinline__
 #define EE_REAL(x) ((scalar)(x))
+#define EE_RARELY(x) (x)
 #define EE_FALSE false
 #define EE_INFINITY __int_as_float(0x7f800000)
 #define EE_NAN __int_as_float(0x7fc00000)
@@ -12,12 +13,19 @@ typedef bool flag;
 #define ee_not(a) (!(a))
 #define ee_less(a, b) ((a) < (b))
 #define ee_less_equal(a, b) ((a) <= (b))
+#define ee_not_equal(a, b) ((a) != (b))
 #define ee_where(f, a, b) ((f) ? (a) : (b))
 #define ee_any(f) (f)
 #if EE_DOUBLE
 #define ee_abs fabs
 #define ee_sqrt sqrt
+#define ee_negate_if_odd(bits, x) (__double_as_longlong(bits) & 1 ? -(x) : (x))
 #else
 #define ee_abs fabsf
 #define ee_sqrt sqrtf
+#define ee_negate_if_odd(bits, x) (__float_as_int(bits) & 1 ? -(x) : (x))
 #endif
+
+/* Both keep a NaN in x. */
+EE_INLINE real ee_minimum(real x, real bound) { return bound < x ? bound : x; }
+EE_INLINE real ee_maximum(real x, real bound) { return x < bound ? bound : x; }

@@ -1,0 +1,226 @@
+"""Scalar operations, branches and loops, with constants and repeats folded as they are added."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, Callable, NamedTuple, TypeVar, Union
+
+import numpy as np
+
+_FLAG_OPS = frozenset({"and", "or", "xor", "not", "less", "less_equal", "not_equal"})
+_COMMUTATIVE_OPS = frozenset({"add", "mul", "and", "or", "xor"})
+_ON_CONSTANTS: dict[str, Callable[..., Any]] = {
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": operator.mul,
+    "neg": operator.neg,
+    "not": operator.not_,
+    "less": operator.lt,
+    "less_equal": operator.le,
+    "abs": abs,
+    "sqrt": math.sqrt,
+}
+_IDENTITIES = {
+    **dict.fromkeys(("add", "sub", "or", "xor"), 0.0),
+    **dict.fromkeys(("mul", "div", "and"), 1.0),
+    "minimum": math.inf,
+    "maximum": -math.inf,
+}
+_Result = TypeVar("_Result")
+
+
+def _operator(op: str, reflected: bool = False) -> Callable[[Symbol, Any], Any]:
+    def method(self: Symbol, other: Any) -> Any:
+        if isinstance(other, np.ndarray):
+            return NotImplemented  # NumPy then calls back for each element.
+        return self.graph.apply(op, *((other, self) if reflected else (self, other)))
+
+    return method
+
+
+@dataclass(eq=False, repr=False)
+class Symbol:
+    """One scalar: a constant, an input, a parameter, or the result of a statement."""
+
+    graph: Graph
+    number: int
+    op: str
+    args: tuple[Symbol, ...] = ()
+    value: Any = None
+    """A constant's value, or the index of an input or a parameter."""
+    is_flag: bool = False
+
+    __add__, __radd__ = _operator("add"), _operator("add", reflected=True)
+    __sub__, __rsub__ = _operator("sub"), _operator("sub", reflected=True)
+    __mul__, __rmul__ = _operator("mul"), _operator("mul", reflected=True)
+    __truediv__, __rtruediv__ = _operator("div"), _operator("div", reflected=True)
+    __and__, __or__, __xor__ = _operator("and"), _operator("or"), _operator("xor")
+
+    def __neg__(self) -> Symbol:
+        return self.graph.apply("neg", self)
+
+    def __invert__(self) -> Symbol:
+        return self.graph.apply("not", self)
+
+    def __bool__(self) -> bool:
+        raise TypeError("A traced value cannot steer Python's control flow; use xp.where.")
+
+    def equals(self, constant: float) -> bool:
+        return self.op == "constant" and bool(self.value == constant)
+
+
+class Loop(NamedTuple):
+    """Passes of ``body`` while the first variable, a flag, is set in any row."""
+
+    variables: list[Symbol]
+    """Each one's ``args`` are its first value, its value after a pass, and that flag."""
+    body: list[Statement]
+    at_most: Symbol
+    """A parameter."""
+    numbers: range
+    """Those of the variables, and of all that the body computes."""
+
+
+class Branch(NamedTuple):
+    """``taken`` if ``flag`` is set in any row, else ``skipped``."""
+
+    variables: list[Symbol]
+    """Each one's ``args`` are its value after either of the two, and the flag."""
+    flag: Symbol
+    taken: list[Statement]
+    skipped: list[Statement]
+
+
+Statement = Union[Symbol, Loop, Branch]
+
+
+class Graph:
+    """``statements`` lists what was added, in order."""
+
+    def __init__(self) -> None:
+        self.statements: list[Statement] = []
+        self._count = 0
+        self._known: dict[tuple[Any, ...], Symbol] = {}
+        self._constants: dict[str, Symbol] = {}
+
+    def leaves(self, op: str, first_index: int, count: int) -> list[Symbol]:
+        """Symbols for consecutive ``"input"`` or ``"parameter"`` slots."""
+        return [self._record(op, value=first_index + i) for i in range(count)]
+
+    def scalar(self, value: Any) -> Symbol:
+        is_flag = isinstance(value, (bool, np.bool_))
+        value = bool(value) if is_flag else float(value) + 0.0  # Adding zero turns -0 into 0.
+        if repr(value) not in self._constants:
+            self._constants[repr(value)] = self._new("constant", (), is_flag, value)
+        return self._constants[repr(value)]
+
+    def apply(self, op: str, *operands: Any) -> Symbol:
+        args = tuple([x if isinstance(x, Symbol) else self.scalar(x) for x in operands])
+        if op in _COMMUTATIVE_OPS:
+            args = tuple(sorted(args, key=lambda x: (x.op == "constant", x.number)))
+        simpler = self._simplify(op, args)
+        if simpler is not None:
+            return simpler
+        is_flag = op in _FLAG_OPS or (op == "where" and args[1].is_flag)
+        return self._record(op, args, is_flag=is_flag)
+
+    def _simplify(self, op: str, args: tuple[Symbol, ...]) -> Symbol | None:
+        """A cheaper equivalent, if any. Commutative operations have their constant last."""
+        first, last = args[0], args[-1]
+        if last.op == "constant":
+            if op in _ON_CONSTANTS and first.op == "constant":
+                return self.scalar(_ON_CONSTANTS[op](*(x.value for x in args)))
+            if op in _IDENTITIES and last.value == _IDENTITIES[op]:
+                return first
+            if op in ("mul", "and") and last.value == 0:
+                return last
+            if op == "mul" and last.value == -1:
+                return -first
+        if op == "where" and (args[1] is last or first.op == "constant"):
+            return args[1] if first.equals(1) else last
+        if op == "sub" and first is last:
+            return self.scalar(0.0)
+        if op == "sub" and first.equals(0):
+            return -last
+        if op == "neg" and first.op == "neg":
+            return first.args[0]
+        return None
+
+    def loop(
+        self,
+        body: Callable[[list[Symbol]], Sequence[Symbol]],
+        first: Sequence[Symbol],
+        at_most: Symbol,
+    ) -> list[Symbol]:
+        """The values that ``first`` ends with. ``body`` may be traced more than once."""
+        # Constants are taken to stay as they are until a pass shows otherwise. That carries the
+        # zeros of a Jacobian into the loop.
+        varies = [index == 0 or x.op != "constant" for index, x in enumerate(first)]
+        while True:
+            start = self._count + 1
+            values = [
+                self._new("variable", (x,), x.is_flag) if v else x for x, v in zip(first, varies)
+            ]
+            statements, following = self._scoped(body, values)
+            settled = varies
+            varies = [v or x is not y for v, x, y in zip(varies, values, following)]
+            if varies == settled:
+                break
+        for value, next_value, is_variable in zip(values, following, varies):
+            if is_variable:
+                value.args += (next_value, values[0])
+        variables = [value for value, is_variable in zip(values, varies) if is_variable]
+        self.statements.append(Loop(variables, statements, at_most, range(start, self._count + 1)))
+        return values
+
+    def branch(
+        self,
+        flag: Symbol,
+        if_any: Callable[[], Sequence[Symbol]],
+        if_none: Callable[[], Sequence[Symbol]],
+    ) -> list[Symbol]:
+        (taken, these), (skipped, those) = self._scoped(if_any), self._scoped(if_none)
+        values = [
+            a if a is b else self._new("merged", (a, b, flag), a.is_flag)
+            for a, b in zip(these, those)
+        ]
+        variables = [value for value, a in zip(values, these) if value is not a]
+        self.statements.append(Branch(variables, flag, taken, skipped))
+        return values
+
+    def _scoped(
+        self, function: Callable[..., _Result], *arguments: Any
+    ) -> tuple[list[Statement], _Result]:
+        """What a block computes goes out of scope with it, so nothing later may reuse it."""
+        outside = self.statements, self._known
+        self.statements, self._known = [], dict(self._known)
+        result, inside = function(*arguments), self.statements
+        self.statements, self._known = outside
+        return inside, result
+
+    def _record(
+        self, op: str, args: tuple[Symbol, ...] = (), value: Any = None, is_flag: bool = False
+    ) -> Symbol:
+        key = (op, args, value)
+        if key not in self._known:
+            self._known[key] = self._new(op, args, is_flag, value)
+            self.statements.append(self._known[key])
+        return self._known[key]
+
+    def _new(self, op: str, args: tuple[Symbol, ...], is_flag: bool, value: Any = None) -> Symbol:
+        self._count += 1
+        return Symbol(self, self._count, op, args, value, is_flag)
+
+
+def needed_for(results: Iterable[Symbol], known: Iterable[Symbol] = ()) -> set[Symbol]:
+    """``results``, ``known``, and all that the results depend on other than through ``known``."""
+    needed, waiting = set(known), list(results)
+    while waiting:
+        symbol = waiting.pop()
+        if symbol not in needed:
+            needed.add(symbol)
+            waiting.extend(symbol.args)
+    return needed

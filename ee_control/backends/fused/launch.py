@@ -1,0 +1,87 @@
+"""Call a compiled kernel on tensors. For a small batch this Python is most of a step's time."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, Callable
+
+import torch
+from torch import Tensor
+
+from ee_control.backends.base import JointBuffers, Kernel
+from ee_control.backends.fused import layout
+from ee_control.law.program import Parameters, Program
+
+Launch = Callable[[bytes, int], None]
+"""Runs a kernel on a packed ``ee_call`` with the given number of rows."""
+
+
+def on_tensors(
+    program: Program, dtype: torch.dtype, parameters: Parameters, launch: Launch
+) -> Kernel:
+    """Each call packs an argument of its own, so threads can share the kernel."""
+    pack, tail = layout.header(program).pack, layout.tail(program, dtype, parameters, None)
+    kinds = [(output.shape, output.is_flag) for output in program.outputs]
+
+    def kernel(*inputs: Tensor) -> Sequence[Tensor]:
+        first = inputs[0]
+        rows = first.shape[0]
+        fields, outputs = [rows], []
+        for x in inputs:
+            fields.append(x.data_ptr())
+            fields += x.stride()
+        for shape, is_flag in kinds:
+            size = (rows, *shape)
+            y = first.new_empty(size, dtype=torch.bool) if is_flag else first.new_empty(size)
+            fields.append(y.data_ptr())
+            outputs.append(y)
+        if rows:
+            launch(pack(*fields) + tail, rows)
+        return outputs
+
+    return kernel
+
+
+def on_buffers(
+    program: Program, parameters: Parameters, launch: Launch, buffers: JointBuffers
+) -> Kernel:
+    """All outputs share one allocation, and become tensors only if they are asked for."""
+    rows, dtype = len(buffers.rows), buffers.positions.dtype
+    pack, tail = layout.header(program).pack, layout.tail(program, dtype, parameters, buffers)
+    sizes = [rows * math.prod(output.shape) for output in program.outputs]
+    starts, item_bytes = layout.offsets(sizes), buffers.positions.element_size()
+    byte_offsets = [start * item_bytes for start in starts]
+    views = []
+    for output, start in zip(program.outputs, starts):
+        like = torch.empty(rows, *output.shape, device="meta")
+        first = start * item_bytes if output.is_flag else start
+        views.append((output.is_flag, like.shape, like.stride(), first))
+    total = (sum(sizes),)
+
+    def kernel(*inputs: Tensor) -> Sequence[Tensor]:
+        fields = [rows, 0, 0, 0]
+        for x in inputs:
+            fields.append(x.data_ptr())
+            fields += x.stride()
+        # Through ``buffers``, which keeps the tensors behind the packed addresses alive.
+        memory = buffers.positions.new_empty(total)
+        address = memory.data_ptr()
+        launch(pack(*fields, *[address + offset for offset in byte_offsets]) + tail, rows)
+        return _Outputs(memory, views)
+
+    return kernel
+
+
+class _Outputs(Sequence[Tensor]):
+    __slots__ = ("_memory", "_views")
+
+    def __init__(self, memory: Tensor, views: Sequence[tuple[Any, ...]]) -> None:
+        self._memory, self._views = memory, views
+
+    def __len__(self) -> int:
+        return len(self._views)
+
+    def __getitem__(self, index: Any) -> Any:
+        is_flag, *place = self._views[index]
+        return (self._memory.view(torch.bool) if is_flag else self._memory).as_strided(*place)

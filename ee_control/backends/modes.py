@@ -1,0 +1,42 @@
+"""What torch is doing around a call: recording derivatives, tracing, or transforming it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Callable
+
+import torch
+from torch.autograd import forward_ad
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
+
+# torch is removing torch.jit, piece by piece.
+_in_jit_trace: Callable[[], bool] = getattr(torch._C, "_is_tracing", lambda: False)
+_in_torch_func: Callable[[], bool] = torch._C._are_functorch_transforms_active
+_count_dispatch_modes: Callable[[], int] = torch._C._len_torch_dispatch_stack
+_TRACING_MODES = ("ProxyTorchDispatchMode", "FakeTensorMode")
+
+
+def is_transformed() -> bool:
+    """Whether tensors may be stand-ins, as under ``torch.func``, ``torch.jit`` or ``make_fx``."""
+    if _in_torch_func() or _in_jit_trace():
+        return True
+    return _count_dispatch_modes() > 0 and any(
+        type(mode).__name__ in _TRACING_MODES for mode in _get_current_dispatch_mode_stack()
+    )
+
+
+def needs_torch(*inputs: torch.Tensor) -> bool:
+    """Whether native code, which reads raw memory behind torch's back, would lose something:
+    a derivative, a trace, or the sign of a lazily negated view."""
+    for x in inputs:
+        if (x.requires_grad and torch.is_grad_enabled()) or x.is_neg():
+            return True
+    return forward_ad._current_level >= 0 or is_transformed()
+
+
+@contextmanager
+def outside_transforms() -> Iterator[None]:
+    """For making tensors that outlive the call, and must work in whichever mode comes next."""
+    with torch.inference_mode(False), torch._C._DisableFuncTorch():
+        yield

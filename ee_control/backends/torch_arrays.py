@@ -1,0 +1,182 @@
+"""``Arrays`` on tensors whose last axis is the batch.
+
+Every operation thus runs along contiguous rows. There is no matrix product, which also keeps TF32
+and autocast from lowering the precision.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cache
+from typing import Any, Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ee_control.arrays import Array, Results, State
+from ee_control.backends.modes import is_transformed, outside_transforms
+
+# Below this, an operation costs the same however many rows it has.
+_FEW_ROWS = 128
+
+
+class TorchArrays:
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        self.eps = torch.finfo(dtype).eps
+        self._device, self._dtype, self._on_cpu = device, dtype, device.type == "cpu"
+        # Kept, because copying a constant to a GPU waits for the stream.
+        self._uploaded: dict[tuple[Any, torch.dtype], Tensor] = {}
+
+    def constant(self, values: Any) -> Tensor:
+        if isinstance(values, np.ndarray):
+            return self._upload(values, self._dtype)
+        return self._kept(values, self._dtype)
+
+    def flags(self, value: bool, shape: tuple[int, ...] = ()) -> Tensor:
+        return self._kept(value, torch.bool).expand(*shape, 1)
+
+    def _kept(self, values: Any, dtype: torch.dtype) -> Tensor:
+        tensor = self._uploaded.get((values, dtype))
+        if tensor is None:
+            tensor = self._upload(np.asarray(values), dtype)
+            if type(tensor) is Tensor:  # Not a tracer's stand-in.
+                self._uploaded[values, dtype] = tensor
+        return tensor
+
+    def _upload(self, array: Any, dtype: torch.dtype) -> Tensor:
+        shaped = array if dtype == torch.int64 else array[..., None]
+        with outside_transforms():
+            return torch.tensor(shaped.tolist(), dtype=dtype, device=self._device)
+
+    def take(self, x: Tensor, indices: tuple[int, ...], axis: int = 0) -> Tensor:
+        return x.index_select(axis, self._kept(indices, torch.int64))
+
+    def reshape(self, x: Tensor, shape: tuple[int, ...]) -> Tensor:
+        return x.reshape(*shape, x.shape[-1])
+
+    def stack(self, parts: Sequence[Tensor]) -> Tensor:
+        return torch.stack(_same_batch(parts))
+
+    def concat(self, parts: Sequence[Tensor], axis: int = 0) -> Tensor:
+        return torch.cat(_same_batch(parts), axis)
+
+    def transpose(self, matrix: Tensor) -> Tensor:
+        return matrix.transpose(0, 1)
+
+    def sum(self, x: Tensor, axis: int = 0) -> Tensor:
+        return x.sum(axis)
+
+    def any(self, flags: Tensor) -> Tensor:
+        return flags.any(0)
+
+    def add_product(self, x: Tensor, a: Tensor, b: Tensor) -> Tensor:
+        return torch.addcmul(x, a, b)
+
+    def cross(self, a: Tensor, b: Tensor, axis: int = 0) -> Tensor:
+        product: Tensor = torch.linalg.cross(*_same_batch([a, b]), dim=axis)
+        return product
+
+    def row_of_largest_diagonal(self, matrix: Tensor) -> Tensor:
+        best = matrix.diagonal().max(1).indices
+        return matrix.gather(0, best.expand(1, len(matrix), len(best)))[0]
+
+    def solve_damped(self, gram: Tensor, damping: Tensor, rhs: Tensor) -> Tensor:
+        size, identity = len(rhs), _identity_rows(len(rhs))
+        matrix = torch.addcmul(gram, self.constant(identity), damping)
+        if rhs.shape[-1] < _FEW_ROWS and self._may_look():
+            factor, failed = torch.linalg.cholesky_ex(matrix.permute(2, 0, 1))
+            if not failed.any():
+                return torch.cholesky_solve(rhs.T.unsqueeze(2), factor).squeeze(2).T
+
+        # Gauss-Jordan elimination, written out because torch's batched solvers are slow on many
+        # rows and may synchronise with the host. It needs fewer calls than LDL with substitution.
+        system = self.concat([matrix, rhs.unsqueeze(1)], axis=1)
+        row_masks = self._kept(identity, torch.bool).unsqueeze(2)
+        for index, (is_row, least) in enumerate(zip(row_masks, damping)):
+            row = system[index]
+            row = row / row[index].clamp(min=least)
+            cleared = torch.addcmul(system, system.narrow(1, index, 1), row, value=-1)
+            system = torch.where(is_row, row, cleared)
+        return system[:, size]
+
+    def where(self, flag: Tensor, if_true: Array, if_false: Array) -> Tensor:
+        return torch.where(flag, self._tensor(if_true), self._tensor(if_false))
+
+    def _tensor(self, x: Array) -> Tensor:
+        return x if isinstance(x, Tensor) else self.constant(x)
+
+    def less(self, a: Array, b: Array) -> Array:
+        return torch.lt(a, b)
+
+    def less_equal(self, a: Array, b: Array) -> Array:
+        return a <= b
+
+    def not_equal(self, a: Array, b: Array) -> Array:
+        return a != b
+
+    def minimum(self, x: Tensor, bound: Array) -> Tensor:
+        return x.clamp(max=bound)
+
+    def maximum(self, x: Tensor, bound: Array) -> Tensor:
+        return x.clamp(min=bound)
+
+    def abs(self, x: Tensor) -> Tensor:
+        return x.abs()
+
+    def sqrt(self, x: Tensor) -> Tensor:
+        return x.sqrt()
+
+    def sin(self, x: Tensor) -> Tensor:
+        return x.sin()
+
+    def cos(self, x: Tensor) -> Tensor:
+        return x.cos()
+
+    def atan2(self, y: Tensor, x: Tensor) -> Tensor:
+        return torch.atan2(y, x)
+
+    def only_if(
+        self, flags: Tensor, compute: Callable[[], Results], otherwise: Callable[[], Results]
+    ) -> Results:
+        return otherwise() if self._may_look() and not flags.any() else compute()
+
+    def iterate(self, body: Callable[[State], State], state: State, at_most: int) -> State:
+        make: Any = type(state)
+        for done in range(1, at_most + 1):
+            state = body(state)
+            if not self._may_look():
+                continue
+            rows, left = len(state[0]), int(state[0].count_nonzero())
+            if left == 0:
+                break
+            if rows >= _FEW_ROWS and 2 * left <= rows:
+                whole, (kept,) = _same_batch(state), state[0].nonzero(as_tuple=True)
+                rest = self.iterate(body, make(*(x[..., kept] for x in whole)), at_most - done)
+                pairs = zip(whole, _same_batch(rest))
+                merged: State = make(*(x.index_copy(-1, kept, y) for x, y in pairs))
+                return merged
+        return state
+
+    def _may_look(self) -> bool:
+        """Reading a value makes the host wait for any other device, a trace would keep the answer
+        for good, and ``vmap`` has none."""
+        return self._on_cpu and not is_transformed()
+
+
+@cache
+def arrays_on(device: torch.device, dtype: torch.dtype) -> TorchArrays:
+    """Shared, so that the chooser's trial run uploads the constants for every later call."""
+    return TorchArrays(device, dtype)
+
+
+@cache
+def _identity_rows(size: int) -> tuple[tuple[int, ...], ...]:
+    return tuple(tuple(int(i == j) for j in range(size)) for i in range(size))
+
+
+def _same_batch(parts: Sequence[Tensor]) -> list[Tensor]:
+    """Give constants, whose batch axis has length 1, the length that the others have."""
+    lengths = [part.shape[-1] for part in parts]
+    rows = next((length for length in lengths if length != 1), 1)
+    return [p if n == rows else p.expand(*p.shape[:-1], rows) for p, n in zip(parts, lengths)]

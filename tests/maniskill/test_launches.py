@@ -1,0 +1,127 @@
+"""``set_action`` works on the simulator's own buffers, and moves the gripper as stock does."""
+
+import dataclasses
+import math
+from contextlib import nullcontext
+
+import pytest
+import torch
+from mani_skill.agents.robots import Panda
+
+import ee_control.maniskill as plugin
+from ee_control.backends.fused import cpu, cuda
+from tests.support.gpu import Operations, no_synchronisation
+from tests.support.sim import (
+    MODES,
+    all_drive_targets,
+    arm_action,
+    arm_of,
+    drive_targets,
+    needs_release,
+    with_gripper,
+)
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    made = []
+    for module in (cpu, cuda):
+
+        def launcher(*arguments, real=module.launcher):
+            launch = real(*arguments)
+            return lambda *call: (made.append(call), launch(*call))
+
+        monkeypatch.setattr(module, "launcher", launcher)
+    return made
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_the_arm_is_one_launch_and_the_gripper_another(make_many, launches, mode):
+    env = make_many(mode)
+    arm = arm_of(env)
+    action = arm_action(arm)
+    whole = with_gripper(action)
+    env.agent.set_action(whole)
+    for step, given, count in ((arm.set_action, action, 1), (env.agent.set_action, whole, 2)):
+        launches.clear()
+        with Operations() as operations:
+            step(given)
+        assert len(launches) == count
+        assert set(operations.names) <= {"new_empty", "as_strided"}
+        assert torch.equal(drive_targets(arm), arm.diagnostics.q.cpu())
+
+
+@pytest.mark.parametrize(
+    "robot", ["panda", pytest.param("fetch", marks=needs_release("3.0.0b22", "Fetch's root link"))]
+)
+def test_the_whole_agent_never_waits_for_the_device(make_many, robot):
+    env = make_many(robot_uids=robot)
+    action = torch.rand(env.action_space.shape, device=env.device)
+    env.agent.set_action(action)
+    action[0] = math.nan
+    with no_synchronisation() if action.is_cuda else nullcontext(), Operations() as operations:
+        env.agent.set_action(action)
+    assert operations.waiting == []
+    assert arm_of(env).diagnostics.invalid.tolist() == [True, False, False]
+
+    # The recorder does notice stock's waits.
+    joints = make_many("pd_joint_delta_pos", robot_uids=robot)
+    with Operations() as operations:
+        joints.agent.set_action(torch.zeros(joints.action_space.shape, device=env.device))
+    assert operations.waiting
+
+
+def panda_with_gripper(**fields):
+    class Custom(Panda):
+        @property
+        def _controller_configs(self):
+            configs = super()._controller_configs
+            for mode in ("pd_ee_delta_pose", "pd_joint_delta_pos"):
+                configs[mode]["gripper"] = dataclasses.replace(configs[mode]["gripper"], **fields)
+            return configs
+
+    return Custom
+
+
+MIMIC = {"panda_finger_joint1": {"joint": "panda_finger_joint2", "multiplier": 0.5, "offset": 0.01}}
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {},
+        {"normalize_action": False},
+        {"use_delta": True},
+        {"use_delta": True, "use_target": True},
+        {"interpolate": True},
+        pytest.param({"mimic": MIMIC}, marks=needs_release("3.0.0b21", "the mimic field")),
+    ],
+    ids=lambda fields: ",".join(fields),
+)
+def test_the_gripper_gets_the_targets_that_stock_gives_it(make, backend, fields):
+    plugin.configure(backend)
+    robot = panda_with_gripper(**fields)
+    envs = [
+        make(m, "Empty-v1", robot_uids=robot) for m in ("pd_ee_delta_pose", "pd_joint_delta_pos")
+    ]
+    for opening in 3 * torch.rand(4, envs[0].num_envs) - 1.5:
+        seen = []
+        for env in envs:
+            action = torch.zeros(env.num_envs, env.single_action_space.shape[0])
+            action[:, -1] = opening
+            env.agent.set_action(action.to(env.device))
+            env.agent.before_simulation_step()
+            gripper = env.agent.controller.controllers["gripper"]
+            targets = all_drive_targets(env.agent.robot)[:, 7:]
+            seen.append((targets, gripper._target_qpos, gripper._start_qpos, gripper.get_state()))
+        torch.testing.assert_close(*seen, rtol=0, atol=1e-7)
+
+
+def test_a_replaced_set_drive_targets_is_still_called(make):
+    arm = arm_of(make())
+    arm.set_action(arm_action(arm))
+    before, received = drive_targets(arm), []
+    arm.set_drive_targets = received.append
+    arm.set_action(arm_action(arm))
+    assert torch.equal(received[0], arm.diagnostics.q)
+    assert torch.equal(drive_targets(arm), before)
