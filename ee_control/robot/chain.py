@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -9,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ee_control.robot.mjcf import read_mjcf
 from ee_control.robot.tree import Edge, Floats, Tree
 from ee_control.robot.urdf import read_urdf
 
@@ -30,13 +32,14 @@ class Segment(NamedTuple):
 
 @dataclass(frozen=True)
 class Chain:
-    """The kinematic chain from a base link to a tip link. Make one with ``from_urdf``.
+    """The kinematic chain from a base link to a tip link, by ``from_urdf`` or ``from_mjcf``.
 
     Attributes:
         base, tip: The names of the two links.
         joint_names: The N independent joints from base to tip. A mimic joint is replaced by the
             joint that drives it.
         lower, upper: Their limits in radians or metres, infinite where there is none.
+        max_velocity: Their speed limits in rad/s or m/s, infinite where none is stated.
     """
 
     base: str
@@ -46,13 +49,27 @@ class Chain:
     upper: tuple[float, ...]
     _segments: tuple[Segment, ...] = field(repr=False)
     _tip_in_last_joint: Transform = field(repr=False)
+    max_velocity: tuple[float, ...] = ()
+
+    def __post_init__(self) -> None:
+        if not self.max_velocity:
+            object.__setattr__(self, "max_velocity", (math.inf,) * len(self.joint_names))
 
     @classmethod
     def from_urdf(cls, path: str | os.PathLike[str], tip: str, base: str | None = None) -> Chain:
         """Read the chain from ``base`` (any link; by default the root) to ``tip``."""
         return cut_chain(read_urdf(path), tip, base)
 
+    @classmethod
+    def from_mjcf(cls, path: str | os.PathLike[str], tip: str, base: str | None = None) -> Chain:
+        """Read the chain between two bodies or sites, with MuJoCo.
 
+        ``base`` is by default the world, or the body above ``tip`` that has a free joint.
+        """
+        return cut_chain(read_mjcf(path), tip, base)
+
+
+@np.errstate(over="ignore", invalid="ignore")
 def cut_chain(tree: Tree, tip: str, base: str | None) -> Chain:
     base, route = _route(tree, tip, base)
     names: list[str] = []
@@ -78,6 +95,11 @@ def cut_chain(tree: Tree, tip: str, base: str | None) -> Chain:
             since_last_joint = np.linalg.inv(pivot_in_child)
         if not downward:
             since_last_joint = since_last_joint @ np.linalg.inv(joint.child_in_parent)
+        numbers = [*since_last_joint.flat]
+        if joint.kind != "fixed":
+            numbers += [*np.ravel(placement), *axis, multiplier, offset]
+        if not np.isfinite(numbers).all():
+            raise tree.error(f"Joint {edge.joint!r}: its origin, axis or mimic is not finite.")
     if not segments:
         raise tree.error(f"No moving joint lies between base {base!r} and tip {tip!r}.")
     drivers = [tree.read_joint(name) for name in names]
@@ -89,6 +111,7 @@ def cut_chain(tree: Tree, tip: str, base: str | None) -> Chain:
         tuple(joint.upper for joint in drivers),
         tuple(segments),
         _frozen(since_last_joint),
+        tuple(joint.max_velocity for joint in drivers),
     )
 
 
@@ -103,14 +126,19 @@ def with_joints(chain: Chain, limits: Mapping[str, tuple[float, float]]) -> Chai
         segment._replace(driver=names.index(chain.joint_names[segment.driver]))
         for segment in chain._segments
     )
-    return replace(chain, joint_names=names, lower=lower, upper=upper, _segments=segments)
+    stated = dict(zip(chain.joint_names, chain.max_velocity))
+    speeds = tuple(stated.get(name, math.inf) for name in names)
+    return replace(
+        chain, joint_names=names, lower=lower, upper=upper, _segments=segments, max_velocity=speeds
+    )
 
 
 def _route(tree: Tree, tip: str, base: str | None) -> tuple[str, list[tuple[Edge, bool]]]:
     """The base's name, and the edges from it to the tip, each with "leads away from the root"."""
     down = tree.path_from_root(tip, "tip")
     root = down[0].parent if down else tip
-    base = root if base is None else base
+    if base is None:
+        base = next((edge.child for edge in down if edge.child in tree.floating_links), root)
     up = tree.path_from_root(base, "base")
     if (up[0].parent if up else base) != root:
         raise tree.error(f"No joints connect base {base!r} to tip {tip!r}, whose root is {root!r}.")

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import os
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
 from typing import Callable, Literal, NamedTuple
 
 import numpy as np
@@ -12,6 +15,12 @@ from numpy.typing import NDArray
 from ee_control.errors import RobotError, unknown_choice
 
 Floats = NDArray[np.float64]
+
+# Each is over ten times what the robots of ManiSkill and example-robot-data need.
+MOST_BYTES = 8 * 2**20
+MOST_JOINTS = 2000
+MOST_DEPTH = 256
+"""Of nested XML elements, of joints below the root, and of mimic joints that follow each other."""
 
 
 class Edge(NamedTuple):
@@ -43,6 +52,7 @@ class Joint:
     mimic: Mimic | None = None
     pivot_in_child: tuple[float, ...] = (0.0, 0.0, 0.0)
     """A point on the axis. In URDF it is always the child's origin."""
+    max_velocity: float = np.inf
 
 
 @dataclass(frozen=True)
@@ -53,6 +63,10 @@ class Tree:
     edges: Sequence[Edge]
     read_joint: Callable[[str], Joint]
     """Joints are read on demand, so that a fault off the requested chain does no harm."""
+    unnamed_links: Collection[str] = ()
+    """Links that a reader made up, which cannot be a base or a tip."""
+    floating_links: Collection[str] = ()
+    """Links that move freely in the root's frame. Each is the default base of those below it."""
 
     def error(self, message: str) -> RobotError:
         return RobotError(f"{self.source}: {message}")
@@ -60,7 +74,7 @@ class Tree:
     def path_from_root(self, link: str, role: str) -> list[Edge]:
         """The edges from the root down to ``link``; ``role`` names the link in errors."""
         if link not in self.links:
-            raise self.error(unknown_choice(f"{role} link", link, self.links))
+            raise self.error(_unknown(f"{role} link", link, self.links))
         edges_into: dict[str, list[Edge]] = {}
         for edge in self.edges:
             edges_into.setdefault(edge.child, []).append(edge)
@@ -72,10 +86,14 @@ class Tree:
                     f"Link {link!r} is the child of both {edge.joint!r} and "
                     f"{others[0].joint!r}. A link can have only one parent joint."
                 )
-            if len(path) == len(self.edges):
+            if edge in path:
                 raise self.error(f"The joints form a loop through {edge.joint!r}.")
-            if edge.parent not in self.links:
-                problem = unknown_choice("parent link", edge.parent, self.links)
+            if len(path) == MOST_DEPTH:
+                raise self.error(
+                    f"The {role} link is more than {MOST_DEPTH} joints below the root, the limit."
+                )
+            if edge.parent not in self.links and edge.parent not in self.unnamed_links:
+                problem = _unknown("parent link", edge.parent, self.links)
                 raise self.error(f"Joint {edge.joint!r}: {problem}")
             path.append(edge)
             link = edge.parent
@@ -84,20 +102,50 @@ class Tree:
     def resolve_mimic(self, name: str) -> Mimic:
         """Express a joint by the independent joint that drives it, which may be itself."""
         moving_as = Mimic(name, 1.0, 0.0)
-        visited = [name]
+        visited = {name: None}  # An ordered set.
         while (mimic := self.read_joint(moving_as.driver).mimic) is not None:
             where = f"Joint {moving_as.driver!r}, <mimic joint>"
-            names = [edge.joint for edge in self.edges]
-            if mimic.driver not in names:
-                raise self.error(f"{where}: {unknown_choice('joint', mimic.driver, names)}")
+            if mimic.driver not in self._joint_names:
+                raise self.error(f"{where}: {_unknown('joint', mimic.driver, self._joint_names)}")
             if mimic.driver in visited:
-                raise self.error(f"{where}: the joints {visited} mimic each other in a loop.")
+                raise self.error(f"{where}: the joints {[*visited]} mimic each other in a loop.")
+            if len(visited) > MOST_DEPTH:
+                raise self.error(f"{where}: over {MOST_DEPTH} mimic joints in a row, the limit.")
             if self.read_joint(mimic.driver).kind == "fixed":
                 raise self.error(f"{where}: {mimic.driver!r} is fixed, so it can drive nothing.")
-            visited.append(mimic.driver)
+            visited[mimic.driver] = None
             moving_as = Mimic(
                 mimic.driver,
                 moving_as.multiplier * mimic.multiplier,
                 moving_as.multiplier * mimic.offset + moving_as.offset,
             )
         return moving_as
+
+    @cached_property
+    def _joint_names(self) -> Collection[str]:
+        return dict.fromkeys(edge.joint for edge in self.edges)
+
+
+def read_file(path: str | os.PathLike[str], kind: str) -> tuple[str, bytes]:
+    """What errors call the file, and its bytes. ``kind`` names the format."""
+    if not isinstance(path, (str, os.PathLike)):
+        raise RobotError(f"The {kind} path must be a str or a Path, not {type(path).__name__}.")
+    source = os.fspath(path)
+    try:
+        with Path(os.path.expanduser(source)).open("rb") as file:
+            data = file.read(MOST_BYTES + 1)
+    except (OSError, ValueError) as problem:
+        raise RobotError(f"{source}: Cannot read the file: {problem}") from None
+    if len(data) > MOST_BYTES:
+        raise RobotError(f"{source}: The file is larger than {MOST_BYTES >> 20} MiB, the limit.")
+    return source, data
+
+
+def check_count(source: str, count: int, what: str) -> None:
+    if count > MOST_JOINTS:
+        raise RobotError(f"{source}: The robot has {count} {what}; the limit is {MOST_JOINTS}.")
+
+
+def _unknown(what: str, name: object, choices: Iterable[str]) -> str:
+    # The search for close names takes time quadratic in the name's length.
+    return unknown_choice(what, name[:100] if isinstance(name, str) else name, choices)

@@ -6,26 +6,34 @@ import codecs
 import math
 import os
 import re
-from pathlib import Path
+from functools import cache
 from xml.etree.ElementTree import Element, TreeBuilder
 from xml.parsers import expat
 
 import numpy as np
 
 from ee_control.errors import RobotError, unknown_choice
-from ee_control.robot.tree import Edge, Floats, Joint, Mimic, Tree
+from ee_control.robot.tree import (
+    MOST_DEPTH,
+    Edge,
+    Floats,
+    Joint,
+    Mimic,
+    Tree,
+    check_count,
+    read_file,
+)
 
 _JOINT_TYPES = ("revolute", "continuous", "prismatic", "fixed")
 _XACRO_ADVICE = "Expand the file with xacro first."
 
 
 def read_urdf(path: str | os.PathLike[str]) -> Tree:
-    if not isinstance(path, (str, os.PathLike)):
-        raise RobotError(f"The URDF path must be a str or a Path, not {type(path).__name__}.")
-    source = os.fspath(path)
-    robot = _parse_xml(source)
+    source, data = read_file(path, "URDF")
+    robot = _parse_xml(source, data)
     if robot.tag != "robot":
-        raise RobotError(f"{source}: The root element is <{robot.tag}>; a URDF's is <robot>.")
+        advice = " Use Chain.from_mjcf." if robot.tag == "mujoco" else ""
+        raise RobotError(f"{source}: The root element is <{robot.tag}>, not <robot>.{advice}")
     links = [link.get("name", "") for link in robot.findall("link")]
     if not links:
         advice = f" {_XACRO_ADVICE}" if any(e.tag.startswith("xacro:") for e in robot) else ""
@@ -33,10 +41,16 @@ def read_urdf(path: str | os.PathLike[str]) -> Tree:
 
     # findall() sees direct children only, which keeps out the <joint> of a <transmission>.
     elements = robot.findall("joint")
+    check_count(source, len(elements), "joints")
+    check_count(source, len(links), "links")
     edges = [Edge(e.get("name", ""), _link(e, "parent"), _link(e, "child")) for e in elements]
+    by_name: dict[str, list[Element]] = {}
+    for edge, element in zip(edges, elements):
+        by_name.setdefault(edge.joint, []).append(element)
 
+    @cache
     def read_joint(name: str) -> Joint:
-        matches = [element for element in elements if element.get("name", "") == name]
+        matches = by_name[name]
         try:
             if len(matches) > 1:
                 raise ValueError(f"{len(matches)} joints have this name; it must be unique.")
@@ -47,28 +61,44 @@ def read_urdf(path: str | os.PathLike[str]) -> Tree:
     return Tree(source, links, edges, read_joint)
 
 
-def _parse_xml(source: str) -> Element:
-    try:
-        data = Path(source).expanduser().read_bytes()
-    except (OSError, ValueError) as problem:
-        raise RobotError(f"{source}: Cannot read the file: {problem}") from None
+def _parse_xml(source: str, data: bytes) -> Element:
+    builder, depth = TreeBuilder(), 0
+
+    def start(tag: str, attributes: dict[str, str]) -> None:
+        nonlocal depth
+        depth += 1
+        if depth > MOST_DEPTH:
+            raise ValueError(f"elements are nested more than {MOST_DEPTH} deep, the limit")
+        builder.start(tag, attributes)
+
+    def end(tag: str) -> None:
+        nonlocal depth
+        depth -= 1
+        builder.end(tag)
 
     def refuse_entity(name: str, *_: object) -> None:
         raise ValueError(f"it declares the entity {name!r}, and entities are not expanded")
 
+    def refuse_default(tag: str, attribute: str, *_: object) -> None:
+        raise ValueError(f"it declares <{tag} {attribute}> in an <!ATTLIST>, which is not applied")
+
     # Bare expat, because ElementTree refuses the undeclared prefixes common in <gazebo> blocks.
-    builder = TreeBuilder()
     parser = expat.ParserCreate()
-    parser.StartElementHandler = builder.start
-    parser.EndElementHandler = builder.end
+    parser.StartElementHandler = start
+    parser.EndElementHandler = end
     parser.EntityDeclHandler = refuse_entity
+    parser.AttlistDeclHandler = refuse_default
     try:
         # XML allows nothing before the declaration, but people put blank lines and licences there.
-        text = re.sub(r"<\?xml\s[^>]*\?>", "", _decode(data), count=1)
+        text = re.sub(r"<\?xml\s[^<>]*\?>", "", _decode(data), count=1)
         if not text.strip():
             raise ValueError("the file is empty")
-        parser.Parse(text, True)
-    except (expat.ExpatError, ValueError) as problem:
+        # Unless standalone, expat silently drops entities that another file might declare.
+        parser.Parse('<?xml version="1.0" standalone="yes"?>' + text, True)
+    except expat.ExpatError as problem:
+        cause = f"{expat.ErrorString(problem.code)} in line {problem.lineno}"
+        raise RobotError(f"{source}: Cannot read the XML: {cause}.") from None
+    except ValueError as problem:
         raise RobotError(f"{source}: Cannot read the XML: {problem}.") from None
     return builder.close()
 
@@ -103,6 +133,8 @@ def _joint(element: Element) -> Joint:
     length = math.hypot(*axis)
     if length == 0.0:
         raise ValueError("<axis xyz> is zero; a moving joint needs a direction.")
+    if not 1e-300 < length < 1e300:
+        raise ValueError(f"<axis xyz> is {axis}, which cannot be scaled to unit length.")
     lower, upper = (-math.inf, math.inf) if joint_type == "continuous" else _limits(element)
     return Joint(
         "prismatic" if joint_type == "prismatic" else "revolute",
@@ -111,6 +143,7 @@ def _joint(element: Element) -> Joint:
         lower,
         upper,
         _mimic(element.find("mimic")),
+        max_velocity=_max_velocity(element),
     )
 
 
@@ -126,6 +159,15 @@ def _limits(joint: Element) -> tuple[float, float]:
     if lower > upper:
         raise ValueError(f"<limit> has lower={lower} above upper={upper}.")
     return lower, upper
+
+
+def _max_velocity(joint: Element) -> float:
+    """Exporters write 0, -1 or a placeholder where they know of no limit."""
+    try:
+        (velocity,) = _numbers(joint.find("limit"), "velocity", (0.0,))
+    except ValueError:
+        return math.inf
+    return velocity if velocity > 0 else math.inf
 
 
 def _mimic(element: Element | None) -> Mimic | None:

@@ -8,6 +8,7 @@ import torch
 from ee_control import Chain, Controller, EEControlError, Kinematics
 from ee_control.backends.fused.source import kernel_source
 from ee_control.law.program import PoseProgram
+from ee_control.robot.chain import with_joints
 from tests.support import robots
 
 ARM = """<?xml version="1.0" encoding="utf-8"?>
@@ -46,6 +47,18 @@ def test_defaults_limits_and_axis_length(read):
     assert (chain.lower, chain.upper) == ((-0.5, -math.inf), (1.5, math.inf))
     pose = Kinematics(chain, "torch").pose(torch.tensor([1.0, math.pi / 2]))
     assert pose.tolist() == pytest.approx([1, 0.75, 0.25, 0.5**0.5, 0, 0, 0.5**0.5], abs=1e-6)
+
+
+@pytest.mark.parametrize("velocity", ["2.5", "0", "-1", "", "nan", "inf", "${speed}", "1,5"])
+def test_a_velocity_limit_is_a_positive_number_or_not_stated(read, velocity):
+    chain = read(ARM.replace("<axis", f'<limit velocity="{velocity}"/><axis'))
+    assert chain.max_velocity == (math.inf, 2.5 if velocity == "2.5" else math.inf)
+
+
+def test_velocity_limits_follow_their_joints(panda):
+    names = ("spare", *panda.joint_names[::-1])
+    reordered = with_joints(panda, dict.fromkeys(names, (-1.0, 1.0)))
+    assert reordered.max_velocity == (math.inf, *[2.61] * 3, *[2.175] * 4)
 
 
 def test_a_chain_is_immutable(read):
@@ -95,8 +108,10 @@ def test_files_as_people_save_them_read_like_the_clean_one(read, saved):
         ("<axis", '<mimic joint="jib"/><axis', "'jib' is fixed"),
         ("</robot>", "", "XML.*line 17"),
         ("<robot ", '<!DOCTYPE r [<!ENTITY e "x">]><robot ', "entity 'e'"),
+        ("<robot ", '<!DOCTYPE r [<!ATTLIST axis xyz CDATA "0 1 0">]><robot ', "<axis xyz>"),
+        ("0 0 0.25", "0 0 &height;1", "undefined entity in line 11"),
         (ARM, "\n", "empty"),
-        ("robot", "mujoco", "<mujoco>"),
+        ("robot", "mujoco", "<mujoco>.*from_mjcf"),
     ],
 )
 def test_faults_name_the_file_and_the_cause(read, old, new, words):
@@ -136,9 +151,15 @@ def test_names_never_reach_the_generated_source(read):
 @pytest.mark.skipif(not ODDITIES.exists(), reason="the optional ../shared/oddities is absent")
 def test_oddities():
     clean = Chain.from_urdf(ODDITIES / "clean.urdf", "tool", "base")
+    # These two state other velocity limits than the clean file's (2, 2, inf).
+    velocities = {
+        "limit_without_effort.urdf": (math.inf, 2, math.inf),
+        "continuous_with_limit.urdf": (2, 2, 2),
+    }
     for name, expected in json.loads((ODDITIES / "expected.json").read_text()).items():
         if expected == "same as clean":
-            assert Chain.from_urdf(ODDITIES / name, "tool", "base") == clean, name
+            same = dataclasses.replace(clean, max_velocity=velocities.get(name, (2, 2, math.inf)))
+            assert Chain.from_urdf(ODDITIES / name, "tool", "base") == same, name
         else:
             with pytest.raises(EEControlError) as raised:
                 Chain.from_urdf(ODDITIES / name, "tool", "base")
