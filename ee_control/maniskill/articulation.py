@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import math
+from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -20,8 +23,9 @@ def controlled_chain(articulation: Any, config: Any) -> Chain:
 
     Its joints are ``config.joint_names`` in order, then the others that move the tip. Geometry
     is the simulator's; limits are the narrower of the simulator's and ``config.urdf_path``'s.
+    Velocity limits are that file's.
     """
-    tree = _read_tree(articulation)
+    tree = read_tree(articulation)
     base = getattr(config, "root_link_name", None) or articulation.root.name
     # The default is 3.0.0b5's; later releases require the field.
     tip = config.ee_link or articulation.joints_map[config.joint_names[-1]].child_link.name
@@ -33,19 +37,37 @@ def controlled_chain(articulation: Any, config: Any) -> Chain:
         )
     joints = {name: tree.read_joint(name) for name in (*config.joint_names, *chain.joint_names)}
     limits = {name: (joint.lower, joint.upper) for name, joint in joints.items()}
-    if config.urdf_path is not None:
-        urdf = read_urdf(config.urdf_path)
-        for edge in urdf.edges:
-            if edge.joint in config.joint_names:
-                limits[edge.joint] = _narrowed(limits[edge.joint], urdf, edge.joint)
-    return with_joints(chain, limits)
+    if config.urdf_path is None:
+        return with_joints(chain, limits)
+    urdf, speeds = read_urdf(config.urdf_path), dict.fromkeys(limits, math.inf)
+    for name in (edge.joint for edge in urdf.edges if edge.joint in joints):
+        if name in config.joint_names:
+            scale = _scale(tree, urdf) if joints[name].kind == "prismatic" else 1.0
+            limits[name] = _narrowed(limits[name], urdf, name, scale)
+        with suppress(RobotError):  # The file need not be right about a joint that is only held.
+            speeds[name] = urdf.read_joint(name).max_velocity
+    return replace(with_joints(chain, limits), max_velocity=tuple(speeds.values()))
 
 
-def _narrowed(simulated: tuple[float, float], urdf: Tree, name: str) -> tuple[float, float]:
+def _scale(simulated: Tree, urdf: Tree) -> float:
+    """The loader's ``scale``, which also stretches sliding joints. The robot keeps no record."""
+    ratios = []
+    for edge in set(simulated.edges) & set(urdf.edges):
+        with suppress(RobotError):
+            origins = [t.read_joint(edge.joint).child_in_parent[:3, 3] for t in (simulated, urdf)]
+            loaded, stated = np.linalg.norm(origins, axis=1)
+            if stated > 1e-3:
+                ratios.append(loaded / stated)
+    return round(float(np.median(ratios)), 5) if ratios else 1.0
+
+
+def _narrowed(
+    simulated: tuple[float, float], urdf: Tree, name: str, scale: float
+) -> tuple[float, float]:
     stated = urdf.read_joint(name)
     # Rounded as the simulator's are, so that equal limits compare equal.
-    lower = max(simulated[0], float(np.float32(stated.lower)))
-    upper = min(simulated[1], float(np.float32(stated.upper)))
+    lower = max(simulated[0], float(np.float32(scale * stated.lower)))
+    upper = min(simulated[1], float(np.float32(scale * stated.upper)))
     if lower > upper:
         raise urdf.error(
             f"Joint {name!r} has limits {(stated.lower, stated.upper)}, which do not overlap "
@@ -54,7 +76,7 @@ def _narrowed(simulated: tuple[float, float], urdf: Tree, name: str) -> tuple[fl
     return lower, upper
 
 
-def _read_tree(articulation: Any) -> Tree:
+def read_tree(articulation: Any) -> Tree:
     source = f"Robot {articulation.name!r}"
     joints = [joint for joint in articulation.joints if joint.parent_link is not None]
     edges = [Edge(j.name, j.parent_link.name, j.child_link.name) for j in joints]
@@ -66,10 +88,10 @@ def _read_tree(articulation: Any) -> Tree:
 
     def read_joint(name: str) -> Joint:
         if name not in known:
-            # Only robots that were built separately and merged can differ between environments.
-            first, *others = by_name[name]._objs[: None if articulation.merged else 1]
+            first, *others = by_name[name]._objs
+            expected = _fingerprint(first)
             for index, other in enumerate(others, start=1):
-                if _fingerprint(other) != _fingerprint(first):
+                if _fingerprint(other) != expected:
                     raise RobotError(
                         f"{source}: Joint {name!r} differs between environments 0 and {index}. "
                         "The controller needs the same geometry and limits in all of them."
@@ -82,7 +104,8 @@ def _read_tree(articulation: Any) -> Tree:
 
 def _fingerprint(joint: Any) -> tuple[Any, ...]:
     frames = (joint.pose_in_parent, joint.pose_in_child)
-    return (joint.type, joint.limits.tobytes(), *(f.p.tobytes() + f.q.tobytes() for f in frames))
+    numbers = (joint.limits, *(frame.p for frame in frames), *(frame.q for frame in frames))
+    return (joint.type, joint.parent_link.index, *(array.tobytes() for array in numbers))
 
 
 def _joint(joint: Any) -> Joint:

@@ -1,9 +1,11 @@
 """Every robot and end-effector mode that stock can construct without a download."""
 
+import math
 import os
 from contextlib import suppress
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import sapien
 import torch
@@ -12,20 +14,24 @@ from mani_skill.agents.controllers import PDEEPosControllerConfig
 from mani_skill.agents.registration import REGISTERED_AGENTS
 from mani_skill.agents.robots import Panda
 from mani_skill.envs.sapien_env import BaseEnv
+from mani_skill.envs.scene import ManiSkillScene
 from mani_skill.envs.tasks.empty_env import EmptyEnv
 
 import ee_control.maniskill as plugin
-from ee_control import EEControlError
+from ee_control import EEControlError, Kinematics
 from ee_control.maniskill import release
+from ee_control.maniskill.articulation import controlled_chain
 from tests.maniskill.conftest import Maker
 from tests.support import robots
 from tests.support.reference import errors, landed, split_pose
 from tests.support.sim import (
     MODES,
+    all_drive_targets,
     arm_action,
     arm_of,
     hand_at_drive_targets,
     needs_release,
+    panda_with,
     place_arm,
     set_qpos,
     stock_goal,
@@ -49,7 +55,8 @@ def stock_action_shapes():
             env = make(None, "Empty-v1", stock=True, robot_uids=uid)
         except RuntimeError:
             continue  # Some releases ship a robot without its meshes.
-        for mode, configs in env.agent._controller_configs.items():
+        for mode in env.agent.supported_control_modes:
+            configs = env.agent._controller_configs[mode]
             parts = configs.values() if isinstance(configs, dict) else [configs]
             if any(isinstance(part, PDEEPosControllerConfig) for part in parts):
                 # Some action spaces have no bounds, which newer Gymnasium refuses.
@@ -71,6 +78,20 @@ def assert_lands(env, size=0.1):
         env.robot_uids,
         env.control_mode,
     )
+
+
+def assert_chain_is_the_simulators(env):
+    """Returns the chain, after comparing poses with all of the robot's joints placed at random."""
+    arm, robot = arm_of(env), env.agent.robot
+    chain = controlled_chain(robot, arm.config)
+    lower, upper = robot.get_qlimits().cpu().clamp(-2, 2).unbind(-1)
+    qpos = lower + (upper - lower) * torch.rand(lower.shape)
+    set_qpos(env, qpos)
+    names = [joint.name for joint in robot.active_joints]
+    pose = Kinematics(chain, "torch").pose(qpos[:, [names.index(n) for n in chain.joint_names]])
+    metres, radians = errors(split_pose(pose), split_pose(arm.ee_pose_at_base.raw_pose))
+    assert max(metres.max(), radians.max()) < 1e-5
+    return chain
 
 
 def test_every_bundled_robot_and_mode(stock_action_shapes, make):
@@ -131,21 +152,77 @@ def test_an_agent_from_mjcf_with_pivots_off_its_links_origins(make, tmp_path):
     env = make("pd_ee_delta_pos", "Empty-v1", robot_uids=Arm)
     place_arm(env, torch.tensor([0.2, 0.5, 1.0, 0.3, 0.6, 0.2]))
     assert_lands(env)
+    assert_chain_is_the_simulators(env)
 
 
-@needs_release("3.0.0b20", "build_separate")
-@pytest.mark.parametrize("differ", [False, True])
-def test_separately_built_robots_work_or_are_refused(make_many, monkeypatch, differ):
+@pytest.mark.parametrize("has_file", [True, False])
+def test_velocity_limits_need_the_urdf_but_geometry_does_not(make, has_file):
+    plugin.configure("torch")
+    env = make(task="Empty-v1", robot_uids=Panda if has_file else panda_with(urdf_path=None))
+    place_arm(env, robots.near_rest(env.num_envs))
+    assert_lands(env)
+    stated = (2.175,) * 4 + (2.61,) * 3 if has_file else (math.inf,) * 7
+    assert assert_chain_is_the_simulators(env).max_velocity == stated
+
+
+@pytest.mark.parametrize("scale", [0.5, 2.0])
+def test_a_scaled_robot(make, monkeypatch, scale):
+    def scaled_loader(scene, stock=ManiSkillScene.create_urdf_loader):
+        loader = stock(scene)
+        loader.scale = scale
+        return loader
+
+    plugin.configure("torch")
+    monkeypatch.setattr(ManiSkillScene, "create_urdf_loader", scaled_loader)
+    joints = [*(f"panda_joint{i}" for i in range(1, 8)), "panda_finger_joint1"]
+    agent = panda_with(joint_names=joints, ee_link="panda_leftfinger")
+    env = make(task="Empty-v1", robot_uids=agent)
+    place_arm(env, torch.cat([robots.PANDA_REST, torch.tensor([0.01])]))
+    assert_lands(env)
+    assert assert_chain_is_the_simulators(env).upper[-1] == pytest.approx(0.04 * scale)
+
+
+@pytest.mark.parametrize("numbers", [(1, 2, 4, 5, 6, 7), (7, 6, 3, 2, 4, 1), (4,)], ids=str)
+def test_any_subset_of_the_joints_moves_while_the_others_are_read(make, numbers):
+    plugin.configure("torch")
+    columns = [number - 1 for number in numbers]
+    names = [f"panda_joint{number}" for number in numbers]
+    agent = panda_with(joint_names=names, use_delta=False, normalize_action=False)
+    env = make(task="Empty-v1", robot_uids=agent)
+    arm, robot = arm_of(env), env.agent.robot
+    start = torch.tensor([0.3, 0.5, 0.6, -1.8, 0.9, 1.7, 0.4, 0, 0]).repeat(env.num_envs, 1)
+    start[:, :7] += 0.1 * torch.randn(env.num_envs, 7)
+    end = start.clone()
+    end[:, columns] += 0.05
+    set_qpos(env, end)
+    position, rotation = goal = split_pose(arm.ee_pose_at_base.raw_pose)
+    set_qpos(env, start)
+    before = all_drive_targets(robot).clone()
+    arm.set_action(torch.tensor(np.hstack([position, rotation.as_euler("XYZ")])).float())
+    assert landed(*errors(hand_at_drive_targets(env), goal)).all()
+    assert (all_drive_targets(robot) != before).any(0).nonzero()[:, 0].tolist() == sorted(columns)
+
+
+@pytest.mark.parametrize(
+    "separate", [False, pytest.param(True, marks=needs_release("3.0.0b20", "build_separate"))]
+)
+@pytest.mark.parametrize("differ", ["nothing", "length", "limits", "off the chain"])
+def test_robots_that_differ_work_or_are_refused(make_many, monkeypatch, separate, differ):
     def load_separately(env, options):
         BaseEnv._load_agent(env, options, sapien.Pose(), build_separate=True)
 
-    def lengthen_one(agent):
-        joint = agent.robot.joints_map["panda_joint3"]._objs[2]
-        joint.pose_in_parent = sapien.Pose([0, 0.01, 0]) * joint.pose_in_parent
+    def change_one(agent):
+        name = "panda_finger_joint1" if differ == "off the chain" else "panda_joint3"
+        joint = agent.robot.joints_map[name]._objs[2]
+        if differ == "limits":
+            joint.limits = 0.5 * joint.limits
+        elif differ != "nothing":
+            joint.pose_in_parent = sapien.Pose([0, 0.01, 0]) * joint.pose_in_parent
 
-    monkeypatch.setattr(EmptyEnv, "_load_agent", load_separately)
-    if differ:
-        monkeypatch.setattr(Panda, "_after_loading_articulation", lengthen_one)
+    if separate:
+        monkeypatch.setattr(EmptyEnv, "_load_agent", load_separately)
+    monkeypatch.setattr(Panda, "_after_loading_articulation", change_one)
+    if differ in ("length", "limits"):
         with pytest.raises(
             EEControlError, match="'panda_joint3' differs between environments 0 and 2"
         ):
