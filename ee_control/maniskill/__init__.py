@@ -33,7 +33,8 @@ check_supported()
 from ee_control.maniskill.defaults import configure
 from ee_control.maniskill.headless import allow_missing_vulkan
 from ee_control.maniskill.hooks import register, unregister
+from ee_control.maniskill.modes import add_ee_modes
 
-__all__ = ["allow_missing_vulkan", "configure", "register", "unregister"]
+__all__ = ["add_ee_modes", "allow_missing_vulkan", "configure", "register", "unregister"]
 
 register()

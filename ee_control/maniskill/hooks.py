@@ -10,7 +10,7 @@ from typing import Any
 from mani_skill.agents.controllers import PDEEPosControllerConfig, PDEEPoseControllerConfig
 from mani_skill.agents.controllers.base_controller import CombinedController
 
-from ee_control.maniskill import combined, defaults, headless
+from ee_control.maniskill import combined, defaults, headless, modes
 from ee_control.maniskill.controllers import EEPosController, EEPoseController
 
 _replaced: list[tuple[type, str, Any]] = []
@@ -33,6 +33,7 @@ def register() -> None:
     ):
         _replaced.append((owner, name, getattr(owner, name)))
         setattr(owner, name, ours)
+    modes.add_to_bundled_arms()
     _inherited_by_workers()[__name__] = _Inheritance()
 
 
@@ -40,6 +41,7 @@ def unregister() -> None:
     """Make controllers built from now on stock's again. Reconfiguring builds new ones."""
     while _replaced:
         setattr(*_replaced.pop())
+    modes.remove_from_bundled_arms()
     _inherited_by_workers().pop(__name__, None)
 
 
