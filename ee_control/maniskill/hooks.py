@@ -10,7 +10,7 @@ from typing import Any
 from mani_skill.agents.controllers import PDEEPosControllerConfig, PDEEPoseControllerConfig
 from mani_skill.agents.controllers.base_controller import CombinedController
 
-from ee_control.maniskill import combined, defaults, headless, modes
+from ee_control.maniskill import combined, defaults, episodes, headless, modes
 from ee_control.maniskill.controllers import EEPosController, EEPoseController
 
 _replaced: list[tuple[type, str, Any]] = []
@@ -30,6 +30,7 @@ def register() -> None:
         (PDEEPosControllerConfig, "controller_cls", EEPosController),
         (PDEEPoseControllerConfig, "controller_cls", EEPoseController),
         (CombinedController, "set_action", set_action),
+        *episodes.replacements(),
     ):
         _replaced.append((owner, name, getattr(owner, name)))
         setattr(owner, name, ours)
