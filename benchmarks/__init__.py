@@ -1,0 +1,1 @@
+"""The benchmark suite. ``step.py`` runs it; docs/benchmarks.md gives the method."""

@@ -1,0 +1,60 @@
+"""The jobs that are measured. Each module here defines one ``LEVEL``, named after the module."""
+
+from __future__ import annotations
+
+import importlib
+import pkgutil
+from contextlib import nullcontext
+from typing import Callable, NamedTuple
+
+EVERY_SIZE = (1, 16, 256, 4096, 65_536, 2**20)
+
+
+class Suite(NamedTuple):
+    robots: tuple
+    sizes: tuple
+    families: tuple = ()
+    """The contenders to take; all of them if empty."""
+
+
+class Verdict(NamedTuple):
+    error: float | None
+    """In the unit of ``Level.error``."""
+    problem: str = ""
+    """Why the answer is wrong, if it is."""
+    limit_violations: int | None = None
+    """Rows with a target outside the joint limits."""
+
+
+def _commands(robot, rows, device):
+    return nullcontext(robot.commands(rows, device))
+
+
+class Level(NamedTuple):
+    position: int
+    """Its place in the run and in the report."""
+    title: str
+    error: str
+    """The heading of the error column."""
+    contenders: Callable
+    """``(device)`` to a list of ``Contender``."""
+    judge: Callable
+    """``(contender, robot, job, answer)`` to a ``Verdict``."""
+    full: tuple
+    """The ``Suite``s of ``--full``."""
+    job: Callable = _commands
+    """``(robot, rows, device)`` to a context that holds the inputs. It may raise ``Skipped``."""
+    baseline: str = "stock"
+    """The contender that speed-ups are against."""
+    sizes: tuple = (16, 4096)
+    """The default of ``--environments``."""
+    timed: bool = True
+    throughput: bool = False
+    """Whether the report gives rows per second too."""
+
+
+def discover():
+    """Every level, by name."""
+    names = [module.name for module in pkgutil.iter_modules(__path__)]
+    levels = {name: importlib.import_module(f"{__name__}.{name}").LEVEL for name in names}
+    return dict(sorted(levels.items(), key=lambda item: item[1].position))

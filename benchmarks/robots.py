@@ -1,0 +1,132 @@
+"""The robots, and the commands that every contender gets for them."""
+
+from __future__ import annotations
+
+import copy
+import math
+import re
+from functools import cached_property
+from pathlib import Path
+from typing import NamedTuple
+from xml.etree import ElementTree
+
+import numpy as np
+import torch
+from scipy.spatial.transform import Rotation
+
+from ee_control import Chain
+from tests.support.reference import Reference, join_pose
+from tests.support.robots import PANDA_REST, PANDA_URDF, example_urdf, maniskill_urdf
+
+NAMES = ("panda", "fetch", "so100", "g1")
+GENERATED = re.compile(r"chain([1-9]\d*)")
+DISTINCT_ROWS = 4096
+"""Larger batches repeat these, so that the work per row is the same at every size."""
+
+
+class Commands(NamedTuple):
+    """One move per row, written in each form that some contender takes."""
+
+    q: torch.Tensor
+    """``(rows, N)``"""
+    delta: torch.Tensor
+    """``(rows, 6)``: metres, then a rotation vector, in base axes."""
+    delta_euler: torch.Tensor
+    """``(rows, 6)``: the same with XYZ Euler angles."""
+    goal: torch.Tensor
+    """``(rows, 7)``: where the delta leads, as a position and a ``wxyz`` quaternion."""
+
+
+class Robot:
+    def __init__(self, name, source, tip, scratch, base=None, rest=None):
+        self.name, self.chain = name, Chain.from_urdf(source, tip, base)
+        self.lower, self.upper = np.array(self.chain.lower), np.array(self.chain.upper)
+        self.rest = (self.lower + self.upper) / 2 if rest is None else np.array(rest)
+        self.reference = Reference(source, self.chain)
+        self.urdf = scratch / f"{name}_for_peers.urdf"
+        self.urdf.write_text(_serial_urdf(source, self.chain))
+
+    def commands(self, rows, device):
+        index = torch.arange(rows) % DISTINCT_ROWS
+        return Commands(*(x[index].to(device) for x in self._distinct_commands))
+
+    @cached_property
+    def _distinct_commands(self):
+        rng = np.random.default_rng(0)
+        shape = (DISTINCT_ROWS, len(self.rest))
+        q = torch.tensor(self.rest + 0.02 * rng.standard_normal(shape)).float()
+        if self.name == "panda":
+            delta = torch.tensor(0.1 * uniform_actions(DISTINCT_ROWS)).float()
+        else:
+            # Most six-axis actions are out of a five-joint arm's reach, and could not be checked.
+            moved = q.numpy() + rng.uniform(-0.1, 0.1, shape)
+            delta = self.reference.delta(q, moved.clip(self.lower, self.upper))
+        euler = torch.tensor(Rotation.from_rotvec(delta[:, 3:].numpy()).as_euler("XYZ")).float()
+        goal = join_pose(self.reference.goal(q, delta))
+        return Commands(q, delta, torch.cat([delta[:, :3], euler], dim=1), goal)
+
+
+def uniform_actions(rows):
+    """``(rows, 6)`` uniform actions, with the rotation clipped by its norm as ManiSkill does."""
+    action = np.random.default_rng(1).uniform(-1, 1, (rows, 6))
+    action[:, 3:] /= np.linalg.norm(action[:, 3:], axis=1, keepdims=True).clip(min=1)
+    return action
+
+
+def load(name: str, scratch: Path) -> Robot:
+    if name == "panda":
+        return Robot(name, PANDA_URDF, "panda_hand_tcp", scratch, rest=PANDA_REST.tolist())
+    if name == "fetch":
+        rest = [-0.370, -1.032, 0.695, 0.955, -0.1, 1.5, 0]
+        source = maniskill_urdf("fetch/fetch.urdf")
+        return Robot(name, source, "gripper_link", scratch, "torso_lift_link", rest)
+    if name == "so100":
+        rest = [0, 0, 0, math.pi / 4, 0]
+        return Robot(name, maniskill_urdf("so100/so100.urdf"), "Fixed_Jaw_tip", scratch, rest=rest)
+    if name == "g1":
+        source = example_urdf("g1_description/urdf/g1_29dof_with_hand_rev_1_0.urdf")
+        return Robot(name, source, "left_hand_thumb_2_link", scratch)
+    joints = int(GENERATED.fullmatch(name)[1])
+    source = scratch / f"{name}.urdf"
+    source.write_text(_generated_urdf(joints))
+    return Robot(name, source, f"link{joints}", scratch)
+
+
+def _generated_urdf(joints):
+    """A metre of revolute joints. Their frames are oblique, so a compiler finds little to fold."""
+    rng = np.random.default_rng(0)
+    parts = [f'<link name="link{i}"/>' for i in range(joints + 1)]
+    for i in range(joints):
+        rpy = " ".join(map(str, rng.uniform(-math.pi, math.pi, 3)))
+        parts.append(
+            f'<joint name="joint{i}" type="revolute"><parent link="link{i}"/>'
+            f'<child link="link{i + 1}"/><origin xyz="{1 / joints} 0 0" rpy="{rpy}"/>'
+            '<axis xyz="0 0 1"/><limit lower="-2" upper="2" effort="1" velocity="1"/></joint>'
+        )
+    return f'<robot name="generated">{"".join(parts)}</robot>'
+
+
+def _serial_urdf(source, chain):
+    """The file cut down to the chain, so that no peer pays for branches or meshes."""
+    joints = ElementTree.parse(source).getroot().findall("joint")
+    above = {joint.find("child").get("link"): joint for joint in joints}
+    links, parts = [chain.tip], []
+    while links[0] != chain.base:
+        joint = copy.deepcopy(above[links[0]])
+        if joint.get("type") == "continuous":
+            # Pinocchio would store a cosine and a sine, and pytorch-kinematics limits of zero.
+            joint.set("type", "revolute")
+            for limit in joint.findall("limit"):
+                joint.remove(limit)
+            ElementTree.SubElement(
+                joint, "limit", lower="-99", upper="99", effort="1", velocity="1"
+            )
+        parts.insert(0, ElementTree.tostring(joint, encoding="unicode"))
+        links.insert(0, joint.find("parent").get("link"))
+    # MuJoCo refuses a moving link without mass.
+    inertial = (
+        '<inertial><mass value="1"/>'
+        '<inertia ixx="1" iyy="1" izz="1" ixy="0" ixz="0" iyz="0"/></inertial>'
+    )
+    bodies = [f'<link name="{link}">{inertial}</link>' for link in links]
+    return f'<robot name="chain">{"".join(bodies + parts)}</robot>'

@@ -1,0 +1,166 @@
+"""One PickCube environment in which controllers take turns, so that all see the same state."""
+
+from __future__ import annotations
+
+import itertools
+import subprocess
+import sys
+from contextlib import ExitStack, closing, contextmanager
+from functools import cache
+
+import numpy as np
+import torch
+from scipy.spatial.transform import Rotation
+
+from benchmarks.checks import judge_targets
+from benchmarks.contenders import Entry, Skipped, stock
+from benchmarks.levels import Verdict
+from benchmarks.robots import Commands, uniform_actions
+from tests.support.reference import as_array, join_pose
+
+DELTA, TARGET, JOINT = "pd_ee_delta_pose", "pd_ee_target_delta_pose", "pd_joint_delta_pos"
+_MOST_CPU_SCENES = 256  # 1024 abort the process.
+_SCALE = np.array([0.1] * 3 + [-0.1] * 3)  # ManiSkill multiplies rotations by rot_lower.
+_TRY_PHYSX_CUDA = """
+import gymnasium, ee_control.maniskill
+ee_control.maniskill.allow_missing_vulkan()
+gymnasium.make("PickCube-v1", num_envs=2, sim_backend="physx_cuda", render_backend="none").reset()
+"""
+
+
+@cache
+def has_physx_cuda(device):
+    """Tried in a subprocess, because a failed start can leave PhysX unusable."""
+    if device.type != "cuda" or device.index:  # ManiSkill's default is the first GPU.
+        return False
+    command = [sys.executable, "-c", _TRY_PHYSX_CUDA]
+    try:
+        return subprocess.run(command, capture_output=True, timeout=300).returncode == 0
+    except subprocess.TimeoutExpired:
+        return False
+
+
+@contextmanager
+def environment(robot, rows, device, real_physics):
+    """Without ``real_physics``, ManiSkill's many-environment code may run over CPU scenes."""
+    if robot.name != "panda":
+        raise Skipped("The environment is PickCube with its Panda.")
+    import gymnasium as gym
+
+    import ee_control.maniskill as plugin
+
+    plugin.allow_missing_vulkan()
+    with ExitStack() as stack:
+        if has_physx_cuda(device):
+            backend = physics = "physx_cuda"
+        elif rows == 1 and (real_physics or device.type == "cpu"):
+            backend = physics = "physx_cpu"
+        elif real_physics:
+            raise Skipped("Real physics for many environments needs physx_cuda, which is not here.")
+        elif rows > _MOST_CPU_SCENES:
+            raise Skipped(f"Without physx_cuda, {_MOST_CPU_SCENES} environments are the most.")
+        else:
+            import pytest
+
+            from tests.support import many_envs
+
+            many_envs.install(stack.enter_context(pytest.MonkeyPatch.context()), device)
+            backend, physics = "physx_cuda", "CPU scenes behind the GPU's buffers"
+        options = {"num_envs": rows, "sim_backend": backend, "render_backend": "none"}
+        env = gym.make("PickCube-v1", obs_mode="state", control_mode=JOINT, **options).unwrapped
+        stack.enter_context(closing(env))
+        yield Simulation(env, plugin, robot, physics)
+
+
+class Simulation:
+    """Every end-effector controller aims at two goals in turn, on either side of the start."""
+
+    def __init__(self, env, plugin, robot, physics):
+        self.env, self._plugin, self.physics = env, plugin, physics
+        env.reset(seed=0)
+        q = env.agent.robot.get_qpos()[:, :7].cpu().clone()
+        # Under half size, so that a target mode gets from one goal to the other in one action.
+        self._move = move = 0.45 * _SCALE * uniform_actions(len(q))
+        delta = np.hstack([move[:, :3], _turn(move).as_rotvec()])
+        goal = join_pose(robot.reference.goal(q, delta))
+        self.commands = Commands(q, torch.tensor(delta), torch.tensor(move), goal)
+
+    def _actions(self, mode):
+        """The first action, then two to repeat: each ``(rows, width)``, with the gripper last."""
+        there, back = self._move, -self._move
+        moves = [there, back, there]
+        if mode == TARGET:
+            moves = [there, _between(there, back), _between(back, there)]
+        open_gripper = np.ones((len(there), 1))
+        last_joint = np.zeros((len(there), 1 if mode == JOINT else 0))
+        actions = [np.hstack([move / _SCALE, last_joint, open_gripper]) for move in moves]
+        return [torch.tensor(action).float().to(self.env.device) for action in actions]
+
+    def entry(self, backend, mode, caller):
+        """``backend`` is None for stock. ``caller`` is ``"arm"``, ``"agent"`` or ``"env"``."""
+        env, agent = self.env, self.env.agent
+        with self._implementation(backend), stock.with_compiled_pinocchio():
+            agent.controllers.pop(mode, None)
+            agent.set_control_mode(mode)
+            controller = agent.controller
+        actions = self._actions(mode)
+        if caller == "arm":
+            actions = [action[:, :-1] for action in actions]
+        function = upcoming = None
+
+        @contextmanager
+        def turn():
+            nonlocal function, upcoming
+            with self._implementation(backend):
+                agent.controllers[mode] = controller
+                agent.set_control_mode(mode)
+                if caller == "env":
+                    env.reset(seed=0)
+                controller.reset()
+                arm = controller.controllers["arm"]
+                function = {"arm": arm.set_action, "agent": agent.set_action, "env": env.step}[
+                    caller
+                ]
+                upcoming = itertools.chain(actions[:1], itertools.cycle(actions[1:]))
+                yield
+
+        return Entry(
+            lambda: function(next(upcoming)), lambda _: agent.robot.drive_targets[:, :7], turn
+        )
+
+    @contextmanager
+    def _implementation(self, backend):
+        """The plugin also wraps a stock method, so it must be off while stock is called."""
+        if backend is None:
+            self._plugin.unregister()
+        else:
+            self._plugin.configure(backend=backend)
+        try:
+            yield
+        finally:
+            self._plugin.register()
+            self._plugin.configure()
+
+    def judge(self, contender, robot, targets):
+        if JOINT not in contender.name:
+            return judge_targets(contender, robot, self.commands, targets)
+        expected = self.commands.q + 0.1 * self._actions(JOINT)[0][:, :7].cpu()
+        gap = np.abs(as_array(targets) - as_array(expected)).max()
+        return Verdict(None, "" if gap <= 1e-5 else f"Its targets are {gap:.2g} rad off.")
+
+
+def _turn(move):
+    return Rotation.from_euler("XYZ", move[:, 3:])
+
+
+def _between(start, end):
+    """The move from the goal of one ``(rows, 6)`` move to the goal of another."""
+    return np.hstack([(end - start)[:, :3], (_turn(end) * _turn(start).inv()).as_euler("XYZ")])
+
+
+def load(backend, mode, caller, robot, device):
+    return lambda simulation: simulation.entry(backend, mode, caller)
+
+
+def judge(contender, robot, simulation, targets):
+    return simulation.judge(contender, robot, targets)
