@@ -1,185 +1,196 @@
-"""Time ``Controller.step`` beside stock ManiSkill's batched step, on the same Panda inputs.
+"""Measure ee_control beside stock ManiSkill and other libraries, on the same inputs.
 
 Every answer is checked before anything is timed. Contenders take turns within one run, so the
-ratios hold up on a machine whose speed drifts.
+ratios hold up on a machine whose speed drifts. docs/benchmarks.md gives the method.
 """
 
 from __future__ import annotations
 
 import argparse
-import io
-import json
 import os
-import platform
 import shlex
-import statistics
 import sys
 import tempfile
-import time
-from contextlib import redirect_stderr
-from importlib.metadata import version
 from pathlib import Path
+from unittest import mock
 
-import gymnasium as gym
-import numpy as np
-import pytorch_kinematics as pk
-import torch
-from mani_skill.agents.controllers.utils.kinematics import Kinematics as StockKinematics
-from scipy.spatial.transform import Rotation
-from tqdm import tqdm
+if not __package__:  # Run as a script: the checkout goes on the path in place of this folder.
+    sys.path[0] = str(Path(__file__).resolve().parents[1])
 
-import ee_control.maniskill as plugin
-from ee_control import Chain, Controller
+try:
+    import torch
+    from tqdm import tqdm
 
-FORMAT_VERSION = 1
-ROUNDS, ROUND_SECONDS = 15, 0.05
+    from benchmarks import levels, machine, plot, report, results, robots, runner
+except ModuleNotFoundError as problem:
+    sys.exit(f"{problem}. The benchmark needs what `scripts/install.sh test` installs.")
 
-
-def load_panda(device):
-    """The chain, the rest pose, stock's batched solver, and a peer's forward kinematics."""
-    plugin.allow_missing_vulkan()
-    env = gym.make("PickCube-v1", control_mode="pd_joint_pos", render_backend="none").unwrapped
-    agent = env.agent
-    stock = StockKinematics(agent.urdf_path, agent.ee_link_name, agent.robot, torch.arange(7))
-    # What stock does by itself when its simulation is on a GPU.
-    stock.device = device
-    stock._setup_gpu()
-    with redirect_stderr(io.StringIO()):  # It lists every attribute that it does not know.
-        urdf = Path(agent.urdf_path).read_bytes()
-        peer = pk.build_serial_chain_from_urdf(urdf, agent.ee_link_name)
-    rest = torch.tensor(agent.keyframes["rest"].qpos[:7], dtype=torch.float32)
-    return Chain.from_urdf(agent.urdf_path, agent.ee_link_name), rest, stock, peer.to(torch.float64)
+LEVELS = levels.discover()
 
 
-def sample(rest, rows):
-    """PickCube's start states, and uniform random actions after ManiSkill's clip and scale."""
-    generator = torch.Generator().manual_seed(0)
-    q = rest + 0.02 * torch.randn(rows, 7, generator=generator)
-    action = 2 * torch.rand(rows, 6, generator=generator) - 1
-    action[:, 3:] /= action[:, 3:].norm(dim=1, keepdim=True).clamp(min=1)
-    return q, 0.1 * action
+def _families(of_levels, device):
+    return sorted({c.family for level in of_levels for c in level.contenders(device)})
 
 
-def errors(peer, q, delta, targets, euler):
-    """Millimetres and degrees from each target's hand to its goal, by pytorch-kinematics."""
-    start, end = (
-        peer.forward_kinematics(x.cpu().double()).get_matrix().numpy() for x in (q, targets)
+_FAMILIES = _families(LEVELS.values(), torch.device("cpu"))
+
+
+def _positive(kind):
+    def convert(text):
+        if not kind(text) > 0:
+            raise ValueError
+        return kind(text)
+
+    convert.__name__ = f"positive {kind.__name__}"  # argparse puts this in its error.
+    return convert
+
+
+def _robot(name):
+    if name in robots.NAMES or robots.GENERATED.fullmatch(name):
+        return name
+    raise argparse.ArgumentTypeError(
+        f"choose from {', '.join(robots.NAMES)}, or chainN for N joints"
     )
-    delta = delta.cpu().double().numpy()
-    turn = Rotation.from_euler("XYZ", delta[:, 3:]) if euler else Rotation.from_rotvec(delta[:, 3:])
-    goal = turn * Rotation.from_matrix(start[:, :3, :3])
-    miss_m = np.linalg.norm(end[:, :3, 3] - start[:, :3, 3] - delta[:, :3], axis=1)
-    miss_rad = (Rotation.from_matrix(end[:, :3, :3]) * goal.inv()).magnitude()
-    return 1e3 * miss_m, np.degrees(miss_rad)
 
 
-def check(name, targets, stock_targets, miss_mm, miss_deg):
-    if name.endswith("accurate"):
-        share = np.mean((miss_mm < 0.1) & (miss_deg < 0.01))
-        if not share >= 0.995:
-            sys.exit(f"{name} is wrong: only {share:.2%} land within 0.1 mm and 0.01 degrees.")
-    else:
-        gap = (targets - stock_targets).abs().max()
-        if not gap <= 1e-3:
-            sys.exit(f"{name} is wrong: it is up to {gap:.2g} rad from stock's targets.")
-
-
-def seconds_per_call(step, q, delta):
-    def now():
-        if q.is_cuda:
-            torch.cuda.synchronize(q.device)
-        return time.perf_counter()
-
-    calls, total, started = 1, 0, now()
-    while True:
-        for _ in range(calls):
-            step(q, delta)
-        total += calls
-        elapsed = now() - started
-        if elapsed >= ROUND_SECONDS:
-            return elapsed / total
-        calls = total
-
-
-def measure(steps, peer, q, delta):
-    stock_targets = steps["stock"](q, delta)
-    results = {}
-    for name, step in steps.items():
-        targets = step(q, delta)
-        miss_mm, miss_deg = errors(peer, q, delta, targets, euler=not name.endswith("accurate"))
-        check(name, targets, stock_targets, miss_mm, miss_deg)
-        results[name] = {"median_error_mm": float(np.median(miss_mm))}
-    rounds = [
-        {name: seconds_per_call(step, q, delta) for name, step in steps.items()}
-        for _ in tqdm(range(ROUNDS), desc=f"{len(q)} environments", leave=False)
-    ]
-    for name, result in results.items():
-        result["microseconds"] = 1e6 * statistics.median(r[name] for r in rounds)
-        result["speedup"] = statistics.median(r["stock"] / r[name] for r in rounds)
-    return [{"environments": len(q), "contender": name, **r} for name, r in results.items()]
-
-
-def seconds_to_construct(chain, device):
-    started = time.perf_counter()
-    Controller(chain, "fused", device)
-    return time.perf_counter() - started
-
-
-def hardware(device):
-    if device.type == "cuda":
-        return torch.cuda.get_device_name(device)
-    cpuinfo = Path("/proc/cpuinfo")
-    lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
-    models = [line.split(":")[1].strip() for line in lines if line.startswith("model name")]
-    avx512 = any("avx512f" in line for line in lines)
-    return (models or [platform.processor()])[0] + (" with AVX-512" if avx512 else "")
-
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", type=torch.device, default="cpu")
-    parser.add_argument("--environments", type=int, nargs="+", default=[16, 4096])
-    parser.add_argument("--threads", type=int, default=1)
-    parser.add_argument("--json", type=Path, help="also write the results to this file")
-    options = parser.parse_args()
-    torch.set_num_threads(options.threads)
-
-    chain, rest, stock, peer = load_panda(options.device)
-    steps = {"stock": lambda q, delta: stock.compute_ik(delta, q, is_delta_pose=True)}
-    with tempfile.TemporaryDirectory() as empty_cache:
-        os.environ["EE_CONTROL_CACHE_DIR"] = empty_cache
-        cold_s, cached_s = (seconds_to_construct(chain, options.device) for _ in range(2))
-        del os.environ["EE_CONTROL_CACHE_DIR"]
-    for backend in ("fused", "torch"):
-        for preset in ("accurate", "maniskill_gpu"):
-            controller = Controller(chain, backend, options.device, preset=preset)
-            steps[f"{backend}, {preset}"] = controller.step
-    results = []
-    for rows in options.environments:
-        results += measure(steps, peer, *(x.to(options.device) for x in sample(rest, rows)))
-
-    print("| Environments | Contender | Step (µs) | Speed-up | Median error (mm) |")
-    print("|--:|---|--:|--:|--:|")
-    for r in results:
-        print(
-            f"| {r['environments']} | {r['contender']} | {r['microseconds']:,.1f} "
-            f"| {r['speedup']:.1f} | {r['median_error_mm']:.4f} |"
+def _device(name):
+    valid = ["cpu", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]
+    valid += ["cuda"] if len(valid) > 1 else []
+    if name not in (*valid, "cpu:0"):
+        raise argparse.ArgumentTypeError(
+            f"torch has no {name!r} here: choose from {', '.join(valid)}"
         )
-    print(f"\nA fused Controller takes {cold_s:.2f} s to build, and {cached_s:.2f} s once cached.")
-    if options.json:
-        packages = ("ee-control", "torch", "mani-skill", "pytorch-kinematics")
-        report = {
-            "format_version": FORMAT_VERSION,
-            "command": shlex.join(["python", "benchmarks/step.py", *sys.argv[1:]]),
-            "hardware": hardware(options.device),
-            "threads": options.threads,
-            "versions": {"python": platform.python_version(), **{p: version(p) for p in packages}},
-            "construction_seconds": {"cold": cold_s, "cached": cached_s},
-            "results": results,
-        }
-        options.json.parent.mkdir(parents=True, exist_ok=True)
-        options.json.write_text(json.dumps(report, indent=1) + "\n")
+    return torch.device({"cuda": "cuda:0", "cpu:0": "cpu"}.get(name, name))
+
+
+def _image(name):
+    if Path(name).suffix not in (".png", ".svg"):
+        raise argparse.ArgumentTypeError("choose a name that ends in .png or .svg")
+    return Path(name)
+
+
+def make_parser():
+    parser = argparse.ArgumentParser(description=__doc__)
+    add, count = parser.add_argument, _positive(int)
+    add("--device", type=_device, default="cpu")
+    add("--environments", type=count, nargs="+", help="batch sizes; for a step, 16 and 4096")
+    add("--threads", type=count, default=1)
+    add("--json", type=Path, help="also write the results to this file")
+    add(
+        "--levels",
+        nargs="+",
+        choices=list(LEVELS),
+        metavar="LEVEL",
+        help="%(choices)s; default step",
+    )
+    add(
+        "--robots", type=_robot, nargs="+", help=f"{', '.join(robots.NAMES)}, chainN; default panda"
+    )
+    add(
+        "--contenders",
+        nargs="+",
+        choices=_FAMILIES,
+        metavar="NAME",
+        help="%(choices)s; default all",
+    )
+    add("--full", action="store_true", help="the published run; the flags above narrow it")
+    add(
+        "--budget", type=_positive(float), default=2.0, help="skip calls of more seconds; default 2"
+    )
+    add("--plot", type=_image, help="also draw times against batch size, as PNG or SVG")
+    add("--show", type=Path, nargs="+", metavar="FILE", help="report stored runs; measure nothing")
+    add(
+        "--docs",
+        action="store_true",
+        help="write the docs' tables and plot from benchmarks/results",
+    )
+    return parser
+
+
+def plan(options):
+    """``(level's name, robot's name)`` to the contenders and batch sizes to measure there."""
+    planned = {}
+    for name in options.levels or (LEVELS if options.full else ["step"]):
+        level = LEVELS[name]
+        for suite in (
+            level.full if options.full else [levels.Suite(options.robots or ["panda"], level.sizes)]
+        ):
+            contenders = [
+                contender
+                for contender in level.contenders(options.device)
+                if contender.family in (suite.families or _FAMILIES)
+                and contender.family in (options.contenders or _FAMILIES)
+            ]
+            for robot in suite.robots:
+                if contenders and robot in (options.robots or suite.robots):
+                    planned[name, robot] = contenders, set(options.environments or suite.sizes)
+    return planned
+
+
+def measure(planned, options, arguments, scratch):
+    """Yields the run each time that it has grown."""
+    torch.set_num_threads(options.threads)
+    if options.device.type == "cuda":
+        torch.cuda.set_device(options.device)
+    run = {
+        "format_version": results.FORMAT_VERSION,
+        "command": results.without_paths(shlex.join(["python", "benchmarks/step.py", *arguments])),
+        "device": options.device.type,
+        "hardware": machine.hardware(options.device),
+        "threads": options.threads,
+        "versions": machine.versions(),
+        "results": [],
+    }
+    loaded = {name: robots.load(name, scratch) for name in {robot for _, robot in planned}}
+    with tqdm(total=sum(len(sizes) for _, sizes in planned.values()), unit="batch") as bar:
+        for (name, robot), (contenders, sizes) in planned.items():
+            bar.set_description(f"{name}, {robot}")
+            for records in runner.measure(
+                LEVELS[name], contenders, loaded[robot], sizes, options.device, options.budget
+            ):
+                run["results"] += [{"level": name, **record} for record in records]
+                bar.update()
+                yield run
+
+
+def run_benchmark(planned, options, arguments):
+    # A crash in a peer's native code then loses neither this run nor the one before.
+    partial = options.json and options.json.with_name(options.json.name + ".partial")
+    # The cache starts empty, so that our first calls include compiling.
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        mock.patch.dict(os.environ, EE_CONTROL_CACHE_DIR=scratch),
+    ):
+        for run in measure(planned, options, arguments, Path(scratch)):
+            if partial:
+                results.save(run, partial)
+    if partial and results.failures(run):
+        print(f"The run failed, so its results are in {partial}.", file=sys.stderr)
+    elif partial:
+        partial.replace(options.json)
+    return run
+
+
+def main(arguments):
+    parser = make_parser()
+    options = parser.parse_args(arguments)
+    try:
+        if options.docs:
+            return report.publish()
+        runs = [results.load(path) for path in options.show or ()]
+    except results.ResultsError as problem:
+        parser.error(str(problem))
+    if not runs:
+        if not (planned := plan(options)):
+            offered = _families([LEVELS[n] for n in options.levels or LEVELS], options.device)
+            parser.error(f"nothing to measure. These levels offer: {', '.join(offered) or 'none'}")
+        runs = [run_benchmark(planned, options, arguments)]
+    print(report.text(runs))
+    if options.plot:
+        plot.draw(runs, options.plot)
+    failures = [record for run in runs for record in results.failures(run)]
+    return "\n".join(map(report.failure, failures)) or None
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main(sys.argv[1:]))

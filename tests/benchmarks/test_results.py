@@ -1,0 +1,119 @@
+"""Stored runs: their format, and the tables and plot made from them."""
+
+import json
+import re
+from pathlib import Path
+
+import pytest
+import torch
+
+from benchmarks import report, results, step, targets
+
+FORMAT_1 = Path(__file__).with_name("format_1.json")
+
+
+def run_of(*rows):
+    """A CPU run of the step, from ``(contender, kind, environments, microseconds)``."""
+    fields = ("contender", "kind", "environments", "microseconds")
+    common = {"level": "step", "robot": "panda", "joints": 7, "status": "ok"}
+    records = [{**common, **dict(zip(fields, row))} for row in rows]
+    return {**results.load(FORMAT_1), "results": records}
+
+
+def target(title):
+    return next(t for t in targets.TARGETS if title in t.title)
+
+
+def test_version_1_keeps_every_figure():
+    old, new = json.loads(FORMAT_1.read_text()), results.load(FORMAT_1)
+    assert (old["format_version"], new["format_version"], new["device"]) == (1, 2, "cpu")
+    for key in old.keys() - {"format_version", "results"}:
+        assert new[key] == old[key]
+    assert len(new["results"]) == len(old["results"]) == 10
+    for before, after in zip(old["results"], new["results"]):
+        assert after["error"] == before.pop("median_error_mm")
+        assert before.items() <= after.items()
+
+
+@pytest.mark.parametrize("flag", ["--device cuda", "--device=cuda:1"])
+def test_version_1_from_a_gpu(tmp_path, flag):
+    path = tmp_path / "old.json"
+    path.write_text(FORMAT_1.read_text().replace("--json", f"{flag} --json"))
+    assert results.load(path)["device"] == "cuda"
+
+
+def test_a_saved_run_loads_unchanged(tmp_path):
+    run, path = results.load(FORMAT_1), tmp_path / "new" / "run.json"
+    results.save(run, path)
+    assert results.load(path) == run
+    assert list(path.parent.iterdir()) == [path]
+
+
+@pytest.mark.parametrize("content", ["", "[]", '{"format_version": 3}', '{"format_version": 1}'])
+def test_other_files_are_refused(tmp_path, content):
+    path = tmp_path / "other.json"
+    path.write_text(content)
+    with pytest.raises(results.ResultsError, match=r"other\.json"):
+        results.load(path)
+
+
+@pytest.mark.parametrize(("suffix", "start"), [("png", b"\x89PNG"), ("svg", b"<?xml")])
+def test_show_prints_and_draws_version_1(tmp_path, capsys, suffix, start):
+    image = tmp_path / f"plot.{suffix}"
+    assert step.main(["--show", str(FORMAT_1), "--plot", str(image)]) is None
+    printed = capsys.readouterr().out
+    assert "| fused, accurate | 11.8 | 440 | 108 |" in printed
+    assert re.search(r"16 environments \| 100. \| 324.: met \| 500. \| not measured", printed)
+    assert image.read_bytes().startswith(start)
+
+
+def test_a_target_is_judged_at_its_worst_batch_against_the_fastest_peer():
+    run = run_of(
+        *[("fused, accurate", "ours", rows, 10) for rows in (1, 16, 4096)],
+        *[("slow", "peer", rows, 1000) for rows in (1, 16, 4096)],
+        ("fast", "peer", 1, 1),
+        ("fast", "peer", 16, 90),
+        ("floor, copy", "floor", 16, 1),
+    )
+    found = targets.outcome(target("16 environments and more"), run)
+    assert found == targets.Outcome(9, False, 16, "fast")
+    assert re.search(r"9. \(fast at 16\): \*\*not met", report.text([run]))
+
+
+def test_a_cap_is_met_from_below():
+    def outcome(ours):
+        run = run_of(("fused, accurate", "ours", 16, ours), ("floor, copy", "floor", 16, 10))
+        return targets.outcome(target("the floor's"), {**run, "device": "cuda"})[:2]
+
+    assert outcome(15) == (pytest.approx(1.5), True)
+    assert outcome(25) == (pytest.approx(2.5), False)
+
+
+def test_half_the_evidence_meets_no_target():
+    run = run_of(
+        ("fused, accurate", "ours", 16, 1),
+        ("torch, accurate", "ours", 16, 1),
+        ("stock", "stock", 16, 1000),
+    )
+    assert targets.outcome(target("16 environments and more"), run) is None  # No peer ran.
+    assert targets.outcome(target("default preset"), run) is None  # 4096 did not.
+
+
+def test_every_target_names_real_contenders():
+    for t in targets.TARGETS:
+        level = step.LEVELS[t.level]
+        names = {c.name for d in report.DEVICES for c in level.contenders(torch.device(d))}
+        assert {t.ours, t.other} - {targets.PEER} <= names
+
+
+def test_published_text_names_no_folder():
+    text = "cannot load /home/me/lib/x.so,\nsee benchmarks/step.py --json=/data/run.json"
+    assert results.without_paths(text) == "cannot load x.so, see benchmarks/step.py --json=run.json"
+
+
+def test_the_docs_show_the_stored_results():
+    tables = report.text(report.stored_runs())
+    assert "CPU results" in tables
+    assert f"-->\n\n{tables}\n\n<!--" in report.PAGE.read_text(encoding="utf-8"), (
+        "Run: python benchmarks/step.py --docs"
+    )
