@@ -8,6 +8,7 @@ import torch
 from benchmarks import contenders, results, robots, runner, simulation, step, timing
 from benchmarks.contenders import pinocchio
 from ee_control import Controller, Kinematics
+from tests.support.robots import maniskill_urdf
 from tests.support.sim import needs_release
 
 needs_recent_maniskill = needs_release("3.0.0b22", "the solver that the benchmark calls")
@@ -39,6 +40,8 @@ def statuses(records):
 
 @pytest.mark.parametrize("robot", ["panda", "fetch", "so100", "g1", "chain8"])
 def test_right_answers_are_timed(run, robot):
+    if robot == "so100" and not maniskill_urdf("so100/so100.urdf").exists():
+        pytest.skip("this ManiSkill has no SO-100")
     message, records = run(
         f"--robots {robot} --levels step jacobian --contenders torch pinocchio floor"
     )
