@@ -15,7 +15,7 @@ from ee_control.law.command import Command
 from ee_control.law.settings import parse_settings
 from ee_control.law.step import StepProgram
 from ee_control.robot.chain import Chain
-from ee_control.tensors import Placement, describe_joints, run_batched
+from ee_control.tensors import Argument, Call, Placement, joints_argument
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,10 +58,8 @@ class Controller:
         dtype: torch.dtype = torch.float32,
         **settings: Any,
     ) -> None:
-        self._joints = describe_joints(chain)
-        self._width = len(chain.joint_names)
-        self._placement = Placement(device, dtype)
-        self._arguments = (chain, backend, self._placement.device, dtype)
+        q, placement = joints_argument(chain), Placement(device, dtype)
+        self._arguments = (chain, backend, placement.device, dtype)
         self._settings = settings
         parsed = parse_settings(settings)
         accurate = parsed.preset == "accurate"
@@ -70,9 +68,16 @@ class Controller:
             StepProgram(chain, move, parsed.preset),
             StepProgram(chain, Command("quaternion", relative=False), parsed.preset, diagnose=True),
         )
-        self.backend, compiled = choose(backend, programs, self._placement.device, dtype)
+        self.backend, compiled = choose(backend, programs, placement.device, dtype)
         parameters = programs[0].parameters(parsed, working_eps(dtype))
-        self._step, self._solve = (bind(parameters) for bind in compiled)
+        commands = (
+            Argument("delta", (6,), "a translation, then a rotation"),
+            Argument("pose", (7,), "a position, then a wxyz quaternion"),
+        )
+        self._step, self._solve = (
+            Call(bind(parameters), program, placement, q, command)
+            for bind, program, command in zip(compiled, programs, commands)
+        )
 
     def step(self, q: Tensor, delta: Tensor) -> Tensor:
         """The ``(..., N)`` joint targets that move the tip by ``delta`` from joints ``q``.
@@ -80,22 +85,18 @@ class Controller:
         ``delta`` is ``(..., 6)``: metres, then a rotation vector, both in base axes. Under the
         ``maniskill_gpu`` preset, the rotation is XYZ Euler angles.
         """
-        self._placement.check("q", q, self._width, self._joints)
-        self._placement.check("delta", delta, 6, "a translation, then a rotation")
-        return run_batched(self._step, ("q", "delta"), q, delta)[0]
+        return self._step.run(q, delta)[0]
 
     def reach(self, q: Tensor, pose: Tensor) -> Tensor:
         """The ``(..., N)`` joint targets that bring the tip to ``pose`` from joints ``q``.
 
         ``pose`` is ``(..., 7)``: metres, then a wxyz quaternion, in the base frame.
         """
-        return self.solve(q, pose).q
+        return self._solve.run(q, pose)[0]
 
     def solve(self, q: Tensor, pose: Tensor) -> Solution:
         """The same as ``reach``, with each row's diagnostics."""
-        self._placement.check("q", q, self._width, self._joints)
-        self._placement.check("pose", pose, 7, "a position, then a wxyz quaternion")
-        return Solution(*run_batched(self._solve, ("q", "pose"), q, pose))
+        return Solution(*self._solve.run(q, pose))
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A loaded kernel cannot be pickled, and the other side may have another processor.

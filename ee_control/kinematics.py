@@ -10,7 +10,7 @@ from torch import Tensor
 from ee_control.backends.chooser import choose
 from ee_control.law.program import JacobianProgram, PoseProgram
 from ee_control.robot.chain import Chain
-from ee_control.tensors import Placement, describe_joints, run_batched
+from ee_control.tensors import Call, Placement, joints_argument
 
 
 class Kinematics:
@@ -27,23 +27,21 @@ class Kinematics:
         device: str | int | torch.device = "cpu",
         dtype: torch.dtype = torch.float32,
     ) -> None:
-        self._joints = describe_joints(chain)
-        self._width = len(chain.joint_names)
-        self._placement = Placement(device, dtype)
-        self._arguments = (chain, backend, self._placement.device, dtype)
+        q, placement = joints_argument(chain), Placement(device, dtype)
+        self._arguments = (chain, backend, placement.device, dtype)
         programs = (PoseProgram(chain), JacobianProgram(chain))
-        self.backend, compiled = choose(backend, programs, self._placement.device, dtype)
-        self._pose, self._jacobian = (bind({}) for bind in compiled)
+        self.backend, compiled = choose(backend, programs, placement.device, dtype)
+        self._pose, self._jacobian = (
+            Call(bind({}), program, placement, q) for bind, program in zip(compiled, programs)
+        )
 
     def pose(self, q: Tensor) -> Tensor:
         """``(..., N)`` to ``(..., 7)``: the tip in the base, as metres, then wxyz with w ≥ 0."""
-        self._placement.check("q", q, self._width, self._joints)
-        return run_batched(self._pose, ("q",), q)[0]
+        return self._pose.run(q)[0]
 
     def jacobian(self, q: Tensor) -> Tensor:
         """``(..., N)`` to ``(..., 6, N)``: the tip's linear, then angular velocity in base axes."""
-        self._placement.check("q", q, self._width, self._joints)
-        return run_batched(self._jacobian, ("q",), q)[0]
+        return self._jacobian.run(q)[0]
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A loaded kernel cannot be pickled, and the other side may have another processor.

@@ -3,15 +3,27 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ee_control.backends.base import Kernel
+from ee_control.backends.graph_node import Operator
+from ee_control.backends.modes import is_compiling
 from ee_control.errors import InputError, unknown_choice
+from ee_control.law.program import Program
 from ee_control.robot.chain import Chain
 
-_DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
+_HALF_DTYPES = (torch.float16, torch.bfloat16)  # What a policy gives under autocast.
+_DTYPES = (torch.float32, torch.float64, *_HALF_DTYPES)
+
+
+class Argument(NamedTuple):
+    name: str
+    shape: tuple[int, ...]
+    """After the batch."""
+    meaning: str
 
 
 class Placement:
@@ -31,15 +43,17 @@ class Placement:
             ) from None
         self.dtype = dtype
 
-    def check(self, name: str, x: Tensor, width: int, meaning: str) -> None:
-        """Require ``(..., width)`` here. A kernel reads raw memory, so nothing else may pass."""
+    def accept(self, x: Tensor, argument: Argument) -> Tensor:
+        """``x`` in this dtype. A kernel reads raw memory, so nothing unchecked may pass."""
+        name, shape, meaning = argument
         if not isinstance(x, Tensor):
             raise InputError(f"{name} must be a torch.Tensor, not {type(x).__name__}.")
-        if x.ndim == 0 or x.shape[-1] != width:
+        if x.shape[-len(shape) :] != shape:
             raise InputError(
-                f"{name} has shape {tuple(x.shape)}, but must have shape (..., {width}): {meaning}."
+                f"{name} has shape {tuple(x.shape)}, but must have shape "
+                f"(..., {', '.join(map(str, shape))}): {meaning}."
             )
-        if x.dtype != self.dtype:
+        if x.dtype != self.dtype and x.dtype not in _HALF_DTYPES:
             raise InputError(
                 f"{name} has dtype {x.dtype}, but must have dtype {self.dtype}. "
                 f"Convert it with .to({self.dtype})."
@@ -49,28 +63,57 @@ class Placement:
                 f"{name} is on device {x.device}, but must be on device {self.device}. "
                 f"Move it with .to('{self.device}')."
             )
+        return x.to(self.dtype)
 
 
-def describe_joints(chain: Chain) -> str:
-    """What ``q`` holds, for error messages."""
+def joints_argument(chain: Chain) -> Argument:
     if not isinstance(chain, Chain):
         raise InputError(
             f"chain must be a Chain, not {type(chain).__name__}. See Chain.from_urdf(path, tip)."
         )
-    return f"one position for each of {', '.join(chain.joint_names)}"
+    names = chain.joint_names
+    return Argument("q", (len(names),), f"one position for each of {', '.join(names)}")
 
 
-def run_batched(kernel: Kernel, names: Sequence[str], *inputs: Tensor) -> Sequence[Tensor]:
-    """Broadcast the inputs' leading axes, and give them to the kernel as rows."""
-    first, last = inputs[0].shape, inputs[-1].shape
-    if len(inputs) <= 2 and len(first) == len(last) == 2 and first[0] == last[0]:
-        return kernel(*inputs)
-    try:
-        batch = torch.broadcast_shapes(*(x.shape[:-1] for x in inputs))
-    except (RuntimeError, ValueError):
-        shapes = " and ".join(
-            f"{name} has shape {tuple(x.shape)}" for name, x in zip(names, inputs)
-        )
-        raise InputError(f"{shapes}, but their batch shapes must match or broadcast.") from None
-    rows = (x.expand(*batch, x.shape[-1]).reshape(batch.numel(), x.shape[-1]) for x in inputs)
-    return [y.reshape(batch + y.shape[1:]) for y in kernel(*rows)]
+class Call:
+    """A kernel as the user calls it: checked, and on any batch shape."""
+
+    def __init__(
+        self, kernel: Kernel, program: Program, placement: Placement, *arguments: Argument
+    ) -> None:
+        self._kernel, self._node = kernel, Operator(kernel, program.outputs)
+        self._placement, self._arguments = placement, arguments
+        self._shapes = [argument.shape for argument in arguments]
+
+    def run(self, *inputs: Tensor) -> Sequence[Tensor]:
+        if is_compiling():
+            return self._run_any(self._node.run, inputs)
+        # The usual case, plain rows, is told in as few steps as can be.
+        dtype, device, rows = self._placement.dtype, self._placement.device, None
+        for x, wanted in zip(inputs, self._shapes):
+            if type(x) is not Tensor or x.dtype is not dtype or x.device != device:
+                break
+            shape = x.shape
+            if len(shape) != 2 or (shape[1],) != wanted or rows not in (None, shape[0]):
+                break
+            rows = shape[0]
+        else:
+            return self._kernel(*inputs)
+        return self._run_any(self._kernel, inputs)
+
+    def _run_any(self, kernel: Kernel, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        """Broadcast the inputs' leading axes, and give them to the kernel as rows."""
+        inputs = [self._placement.accept(*pair) for pair in zip(inputs, self._arguments)]
+        batches = [x.shape[: x.ndim - len(shape)] for x, shape in zip(inputs, self._shapes)]
+        try:
+            batch = torch.broadcast_shapes(*batches)
+        except (RuntimeError, ValueError):
+            shapes = " and ".join(
+                f"{a.name} has shape {tuple(x.shape)}" for a, x in zip(self._arguments, inputs)
+            )
+            raise InputError(f"{shapes}, but their batch shapes must match or broadcast.") from None
+        rows = [
+            x.expand(*batch, *shape).flatten(len(batch)).unsqueeze(0).flatten(0, len(batch))
+            for x, shape in zip(inputs, self._shapes)
+        ]
+        return [y.reshape((*batch, *y.shape[1:])) for y in kernel(*rows)]

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from ee_control.backends import chooser
+from ee_control.backends.fused import cpu, cuda
 from tests.support import robots
 from tests.support.gpu import needs_gpu
 
@@ -39,6 +40,20 @@ def device(request):
 @pytest.fixture(scope="session")
 def panda():
     return robots.panda()
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    """The launches of fused kernels that are built from now on."""
+    made = []
+    for module in (cpu, cuda):
+
+        def launcher(*arguments, real=module.launcher):
+            launch = real(*arguments)
+            return lambda *call: (made.append(call), launch(*call))
+
+        monkeypatch.setattr(module, "launcher", launcher)
+    return made
 
 
 def pytest_collection_finish():

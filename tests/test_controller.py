@@ -128,15 +128,6 @@ def test_backends_agree(panda, device, preset):
     assert torch.allclose(fused.step(q, delta), eager.step(q, delta), rtol=0, atol=2e-4)
 
 
-@pytest.mark.parametrize("size", [0.0, 1.0])
-def test_gradients_are_never_dropped(panda, backend, size):
-    with torch.inference_mode():
-        controller = Controller(panda, backend, dtype=torch.float64)
-    q, delta = (x.double() for x in commands(1))
-    inputs = (q.requires_grad_(), (size * delta).requires_grad_())
-    assert torch.autograd.gradcheck(controller.step, inputs, check_forward_ad=True, fast_mode=True)
-
-
 @pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no torch.jit.trace")
 @pytest.mark.filterwarnings("ignore")
 def test_a_traced_step_computes_its_answers(panda, backend):

@@ -14,6 +14,7 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 _in_jit_trace: Callable[[], bool] = getattr(torch._C, "_is_tracing", lambda: False)
 _in_torch_func: Callable[[], bool] = torch._C._are_functorch_transforms_active
 _count_dispatch_modes: Callable[[], int] = torch._C._len_torch_dispatch_stack
+_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 _TRACING_MODES = ("ProxyTorchDispatchMode", "FakeTensorMode")
 
 
@@ -26,13 +27,21 @@ def is_transformed() -> bool:
     )
 
 
-def needs_torch(*inputs: torch.Tensor) -> bool:
-    """Whether native code, which reads raw memory behind torch's back, would lose something:
-    a derivative, a trace, or the sign of a lazily negated view."""
+def hides_from_native_code(*inputs: torch.Tensor) -> bool:
+    """Whether reading raw memory behind torch's back would lose more than a backward pass: a
+    forward derivative, a trace, a subclass's meaning, or the sign of a lazily negated view."""
     for x in inputs:
-        if (x.requires_grad and torch.is_grad_enabled()) or x.is_neg():
+        if type(x) not in _PLAIN_TYPES or x.is_neg():
             return True
     return forward_ad._current_level >= 0 or is_transformed()
+
+
+def needs_torch(*inputs: torch.Tensor) -> bool:
+    """Whether it would lose anything at all."""
+    for x in inputs:
+        if x.requires_grad and torch.is_grad_enabled():
+            return True
+    return hides_from_native_code(*inputs)
 
 
 @contextmanager
@@ -40,3 +49,9 @@ def outside_transforms() -> Iterator[None]:
     """For making tensors that outlive the call, and must work in whichever mode comes next."""
     with torch.inference_mode(False), torch._C._DisableFuncTorch():
         yield
+
+
+# Whether torch.compile is tracing the caller. It knows these functions, and takes them for true.
+is_compiling: Callable[[], bool] = getattr(
+    getattr(torch, "compiler", None), "is_compiling", None
+) or (torch._utils.is_compiling)

@@ -84,7 +84,8 @@ class TorchArrays:
     def solve_damped(self, gram: Tensor, damping: Tensor, rhs: Tensor) -> Tensor:
         size, identity = len(rhs), _identity_rows(len(rhs))
         matrix = torch.addcmul(gram, self.constant(identity), damping)
-        if rhs.shape[-1] < _FEW_ROWS and self._may_look():
+        # Not for gradients: its backward pass multiplies matrices, which autocast would degrade.
+        if rhs.shape[-1] < _FEW_ROWS and torch.is_inference_mode_enabled() and self._may_look():
             factor, failed = torch.linalg.cholesky_ex(matrix.permute(2, 0, 1))
             if not failed.any():
                 return torch.cholesky_solve(rhs.T.unsqueeze(2), factor).squeeze(2).T

@@ -29,8 +29,8 @@ class Output(NamedTuple):
     is_pose: bool = False
 
 
-class Program(Protocol):
-    """A hashable description of a function from input vectors to output arrays, row by row."""
+class Signature(Protocol):
+    """What a function from input vectors to output arrays takes and gives, row by row."""
 
     @property
     def input_widths(self) -> tuple[int, ...]: ...
@@ -38,12 +38,16 @@ class Program(Protocol):
     @property
     def outputs(self) -> tuple[Output, ...]: ...
 
+    def probe_parameters(self) -> Parameters:
+        """A value for every parameter, under which two correct backends agree closely."""
+
+
+class Program(Signature, Protocol):
+    """A hashable description of such a function."""
+
     def __hash__(self) -> int: ...
 
     def build(self, xp: Arrays, parameters: Values, model_class: type[Model]) -> RowFunction: ...
-
-    def probe_parameters(self) -> Parameters:
-        """A value for every parameter, under which two correct backends agree closely."""
 
     def probe_inputs(self, rng: np.random.Generator, rows: int) -> list[Floats]:
         """Typical inputs, each ``(rows, width)``."""

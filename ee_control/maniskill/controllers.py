@@ -16,6 +16,7 @@ from torch import Tensor
 
 from ee_control.backends.base import Kernel, working_eps
 from ee_control.backends.chooser import choose
+from ee_control.backends.fused.launch import as_next_input
 from ee_control.controller import Solution
 from ee_control.kinematics import Kinematics
 from ee_control.law.command import Command
@@ -102,6 +103,7 @@ class EEPosController(PDEEPosController):
             backend, [self._program], self._placement.device, DTYPE, on_buffers=True
         )
         self._compiled_for = fields
+        self._target_pose = self._target_pose  # As a tensor, which any backend can read.
         self._action_shape = (self.scene.num_envs, self._program.command.width)
         self._kernels: dict[bool, Kernel] = {}
 
@@ -111,7 +113,9 @@ class EEPosController(PDEEPosController):
         if fields != self._compiled_for:
             self._compile(fields)
         inputs = [as_rows("The action", action, self._action_shape, device)]
-        if fields.use_target:
+        if fields.use_target and self._outputs is not None and not self._from_outputs:
+            inputs.append(as_next_input(self._outputs, 6))
+        elif fields.use_target:
             last_goal = self.ee_pose_at_base if self._target_pose is None else self._target_pose
             shape = (self._action_shape[0], 7)
             inputs.append(as_rows("target_pose", last_goal.raw_pose, shape, device))

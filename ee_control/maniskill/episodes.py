@@ -54,7 +54,14 @@ def _reset_env(stock: Any, env: Any, seed: Any = None, options: Any = None) -> A
 
 def _reset_parts(stock: Any, controller: Any) -> Any:
     env_idx = getattr(controller.scene, "_ee_control_resetting", None)
-    with only_in(controller.scene, env_idx if is_ours(controller) else None):
+    if not is_ours(controller):
+        return stock(controller)
+    # Stock resets these in place. They may have been handed out, or be inference tensors.
+    for part in parts_of(controller):
+        for name in ("_start_qpos", "_target_qpos"):
+            if isinstance(getattr(part, name, None), torch.Tensor):
+                setattr(part, name, getattr(part, name).clone())
+    with only_in(controller.scene, env_idx):
         return stock(controller)
 
 

@@ -16,7 +16,7 @@ from ee_control.backends.base import JointBuffers
 from ee_control.backends.fused import cuda, launch
 from ee_control.backends.fused.driver import Driver
 from ee_control.backends.fused.nvrtc import load_nvrtc
-from ee_control.backends.fused.source import kernel_source, row_function
+from ee_control.backends.fused.source import Reversed, kernel_source, row_function
 from ee_control.law.command import Command
 from ee_control.law.program import JacobianProgram, PoseProgram
 from ee_control.law.settings import Settings
@@ -75,6 +75,12 @@ def test_float32_kernels_spill_no_registers(nvrtc, panda, name):
     source = kernel_source(PROGRAMS[name](panda), torch.float32, "cuda")
     _, log = nvrtc.compile(source, "sm_80", ["--ptxas-options=--verbose"])
     assert "0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads" in log
+
+
+@pytest.mark.parametrize("name", ["pose", "jacobian", "step"])
+def test_nvrtc_compiles_the_backward_kernels(nvrtc, panda, name):
+    source = kernel_source(Reversed(PROGRAMS[name](panda)), torch.float32, "cuda")
+    assert nvrtc.compile(source, nvrtc.target_for(80))[0].startswith(b"\x7fELF")
 
 
 def test_a_gpu_newer_than_nvrtc_gets_ptx_and_an_older_one_a_reason(nvrtc):

@@ -9,7 +9,6 @@ import torch
 from mani_skill.agents.robots import Panda
 
 import ee_control.maniskill as plugin
-from ee_control.backends.fused import cpu, cuda
 from tests.support.gpu import Operations, no_synchronisation
 from tests.support.sim import (
     MODES,
@@ -20,19 +19,6 @@ from tests.support.sim import (
     needs_release,
     with_gripper,
 )
-
-
-@pytest.fixture
-def launches(monkeypatch):
-    made = []
-    for module in (cpu, cuda):
-
-        def launcher(*arguments, real=module.launcher):
-            launch = real(*arguments)
-            return lambda *call: (made.append(call), launch(*call))
-
-        monkeypatch.setattr(module, "launcher", launcher)
-    return made
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -76,7 +62,7 @@ def panda_with_gripper(**fields):
         @property
         def _controller_configs(self):
             configs = super()._controller_configs
-            for mode in ("pd_ee_delta_pose", "pd_joint_delta_pos"):
+            for mode in ("pd_ee_delta_pose", "pd_ee_target_delta_pose", "pd_joint_delta_pos"):
                 configs[mode]["gripper"] = dataclasses.replace(configs[mode]["gripper"], **fields)
             return configs
 
@@ -125,3 +111,27 @@ def test_a_replaced_set_drive_targets_is_still_called(make):
     arm.set_action(arm_action(arm))
     assert torch.equal(received[0], arm.diagnostics.q)
     assert torch.equal(drive_targets(arm), before)
+
+
+def test_an_action_that_requires_grad_leaves_no_graph(make, backend):
+    plugin.configure(backend)
+    for robot in (panda_with_gripper(), panda_with_gripper(interpolate=True)):
+        env = make("pd_ee_target_delta_pose", "Empty-v1", robot_uids=robot)
+        action = torch.rand(env.num_envs, 7, device=env.device, requires_grad=True)
+        # Past the agent, whose NaN check on one environment refuses any such tensor.
+        for given in (action.half(), action):
+            env.agent.controller.set_action(given)
+        arm_of(env).set_action(action[:, :6])
+        kept = [arm_of(env)._target_pose.raw_pose, *vars(arm_of(env).diagnostics).values()]
+        for part in env.agent.controller.controllers.values():
+            kept += [part._target_qpos, part._start_qpos]
+        assert not any(x.requires_grad for x in (*kept, all_drive_targets(env.agent.robot)))
+
+
+def test_steps_in_inference_mode_and_resets_outside_it(make):
+    env = make("pd_ee_target_delta_pose")
+    with torch.inference_mode():
+        env.agent.set_action(torch.rand(env.num_envs, 7, device=env.device))
+    env.agent.controller.reset()
+    arm = arm_of(env)
+    assert torch.equal(arm.get_state()["target_pose"], arm.ee_pose_at_base.raw_pose)

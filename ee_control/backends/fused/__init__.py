@@ -5,14 +5,19 @@ The kernel takes addresses and sizes, and never links against torch.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import torch
+from torch import Tensor
 
 from ee_control.backends import eager
+from ee_control.backends.autograd import differentiably
 from ee_control.backends.base import Compiled, JointBuffers, Kernel
 from ee_control.backends.fused import cpu, cuda
-from ee_control.backends.fused.launch import on_buffers, on_tensors
-from ee_control.backends.fused.source import kernel_source
-from ee_control.backends.modes import needs_torch
+from ee_control.backends.fused.backward import Backward
+from ee_control.backends.fused.launch import Launch, on_buffers, on_tensors
+from ee_control.backends.fused.source import Reversed, kernel_source
+from ee_control.backends.modes import hides_from_native_code, needs_torch
 from ee_control.law.program import Parameters, Program
 
 
@@ -34,16 +39,27 @@ def reasons_not_to_run(device: torch.device, dtype: torch.dtype) -> list[str]:
 
 
 def compile_program(program: Program, device: torch.device, dtype: torch.dtype) -> Compiled:
-    if device.type == "cuda":
-        launch = cuda.launcher(kernel_source(program, dtype, "cuda"), device.index)
-    else:
-        launch = cpu.launcher(kernel_source(program, dtype, "cpu"))
-    reference = eager.compile_program(program, device, dtype)
+    def build(signature: Program | Reversed) -> Launch:
+        if device.type == "cuda":
+            return cuda.launcher(kernel_source(signature, dtype, "cuda"), device.index)
+        return cpu.launcher(kernel_source(signature, dtype, "cpu"))
+
+    launch, reference = build(program), eager.compile_program(program, device, dtype)
+    backward = Backward(program, device, dtype, build, reference)
 
     def bind(parameters: Parameters, buffers: JointBuffers | None = None) -> Kernel:
         if buffers is not None:
             return on_buffers(program, parameters, launch, buffers)
         native, in_torch = on_tensors(program, dtype, parameters, launch), reference(parameters)
-        return lambda *inputs: (in_torch if needs_torch(*inputs) else native)(*inputs)
+        gradients = backward.bind(parameters, in_torch)
+
+        def kernel(*inputs: Tensor) -> Sequence[Tensor]:
+            if not needs_torch(*inputs):
+                return native(*inputs)
+            if hides_from_native_code(*inputs):
+                return in_torch(*inputs)
+            return differentiably(native, gradients, inputs)
+
+        return kernel
 
     return bind

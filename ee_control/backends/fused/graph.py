@@ -6,6 +6,7 @@ import math
 import operator
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import compress
 from typing import Any, Callable, NamedTuple, TypeVar, Union
 
 import numpy as np
@@ -82,6 +83,12 @@ class Loop(NamedTuple):
     """A parameter."""
     numbers: range
     """Those of the variables, and of all that the body computes."""
+    step: Callable[[list[Symbol]], Sequence[Symbol]]
+    """Records a pass again, from other ``values``."""
+    values: list[Symbol]
+    """The variables, with the constants that turned out not to vary in their places."""
+    passes: Symbol
+    """One more variable: in how many passes a row was active."""
 
 
 class Branch(NamedTuple):
@@ -124,8 +131,7 @@ class Graph:
         simpler = self._simplify(op, args)
         if simpler is not None:
             return simpler
-        is_flag = op in _FLAG_OPS or (op == "where" and args[1].is_flag)
-        return self._record(op, args, is_flag=is_flag)
+        return self._record(op, args, is_flag=op in _FLAG_OPS)
 
     def _simplify(self, op: str, args: tuple[Symbol, ...]) -> Symbol | None:
         """A cheaper equivalent, if any. Commutative operations have their constant last."""
@@ -141,6 +147,9 @@ class Graph:
                 return -first
         if op == "where" and (args[1] is last or first.op == "constant"):
             return args[1] if first.equals(1) else last
+        if op == "where" and last.is_flag:
+            either: Symbol = (first & args[1]) | (~first & last)
+            return either
         if op == "sub" and first is last:
             return self.scalar(0.0)
         if op == "sub" and first.equals(0):
@@ -169,11 +178,15 @@ class Graph:
             varies = [v or x is not y for v, x, y in zip(varies, values, following)]
             if varies == settled:
                 break
-        for value, next_value, is_variable in zip(values, following, varies):
-            if is_variable:
-                value.args += (next_value, values[0])
-        variables = [value for value, is_variable in zip(values, varies) if is_variable]
-        self.statements.append(Loop(variables, statements, at_most, range(start, self._count + 1)))
+        passes = self._new("variable", (self.scalar(0.0),), False)
+        counting, counted = self._scoped(lambda: passes + self.apply("where", values[0], 1.0, 0.0))
+        changes = [*compress(zip(values, following), varies), (passes, counted)]
+        for variable, next_value in changes:
+            variable.args += (next_value, values[0])
+        variables, numbers = [variable for variable, _ in changes], range(start, self._count + 1)
+        self.statements.append(
+            Loop(variables, statements + counting, at_most, numbers, body, values, passes)
+        )
         return values
 
     def branch(

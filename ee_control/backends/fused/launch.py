@@ -11,14 +11,14 @@ from torch import Tensor
 
 from ee_control.backends.base import JointBuffers, Kernel
 from ee_control.backends.fused import layout
-from ee_control.law.program import Parameters, Program
+from ee_control.law.program import Parameters, Signature
 
 Launch = Callable[[bytes, int], None]
 """Runs a kernel on a packed ``ee_call`` with the given number of rows."""
 
 
 def on_tensors(
-    program: Program, dtype: torch.dtype, parameters: Parameters, launch: Launch
+    program: Signature, dtype: torch.dtype, parameters: Parameters, launch: Launch
 ) -> Kernel:
     """Each call packs an argument of its own, so threads can share the kernel."""
     pack, tail = layout.header(program).pack, layout.tail(program, dtype, parameters, None)
@@ -44,7 +44,7 @@ def on_tensors(
 
 
 def on_buffers(
-    program: Program, parameters: Parameters, launch: Launch, buffers: JointBuffers
+    program: Signature, parameters: Parameters, launch: Launch, buffers: JointBuffers
 ) -> Kernel:
     """All outputs share one allocation, and become tensors only if they are asked for."""
     rows, dtype = len(buffers.rows), buffers.positions.dtype
@@ -67,21 +67,47 @@ def on_buffers(
         # Through ``buffers``, which keeps the tensors behind the packed addresses alive.
         memory = buffers.positions.new_empty(total)
         address = memory.data_ptr()
-        launch(pack(*fields, *[address + offset for offset in byte_offsets]) + tail, rows)
-        return _Outputs(memory, views)
+        addresses = [address + offset for offset in byte_offsets]
+        launch(pack(*fields, *addresses) + tail, rows)
+        return _Outputs(memory, views, addresses)
 
     return kernel
 
 
 class _Outputs(Sequence[Tensor]):
-    __slots__ = ("_memory", "_views")
+    __slots__ = ("_memory", "addresses", "views")
 
-    def __init__(self, memory: Tensor, views: Sequence[tuple[Any, ...]]) -> None:
-        self._memory, self._views = memory, views
+    def __init__(self, memory: Tensor, views: list[Any], addresses: list[int]) -> None:
+        self._memory, self.views, self.addresses = memory, views, addresses
 
     def __len__(self) -> int:
-        return len(self._views)
+        return len(self.views)
 
     def __getitem__(self, index: Any) -> Any:
-        is_flag, *place = self._views[index]
+        is_flag, *place = self.views[index]
         return (self._memory.view(torch.bool) if is_flag else self._memory).as_strided(*place)
+
+
+class _Unread:
+    """What a launch asks of an input."""
+
+    __slots__ = ("_address", "_strides")
+
+    def __init__(self, address: int, strides: tuple[int, ...]) -> None:
+        self._address, self._strides = address, strides
+
+    def data_ptr(self) -> int:
+        return self._address
+
+    def stride(self) -> tuple[int, ...]:
+        return self._strides
+
+
+def as_next_input(outputs: Sequence[Tensor], index: int) -> Any:
+    """A real-valued output for the same kernel to read, sooner than a tensor could be made of it.
+
+    The caller keeps ``outputs`` alive until then.
+    """
+    if type(outputs) is not _Outputs:
+        return outputs[index]
+    return _Unread(outputs.addresses[index], outputs.views[index][2])

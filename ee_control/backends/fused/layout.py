@@ -11,10 +11,10 @@ import numpy as np
 import torch
 
 from ee_control.backends.base import JointBuffers
-from ee_control.law.program import Parameters, Program
+from ee_control.law.program import Parameters, Signature
 
 
-def macros(program: Program) -> list[str]:
+def macros(program: Signature) -> list[str]:
     in_widths = program.input_widths
     out_widths = [math.prod(output.shape) for output in program.outputs]
     flags = [int(output.is_flag) for output in program.outputs]
@@ -33,13 +33,13 @@ def macros(program: Program) -> list[str]:
     ]
 
 
-def header(program: Program) -> struct.Struct:
+def header(program: Signature) -> struct.Struct:
     """What differs per call: rows, each input's address and strides, each output's address."""
     return struct.Struct("=q" + "Qqq" * len(program.input_widths) + "Q" * len(program.outputs))
 
 
 def tail(
-    program: Program, dtype: torch.dtype, parameters: Parameters, buffers: JointBuffers | None
+    program: Signature, dtype: torch.dtype, parameters: Parameters, buffers: JointBuffers | None
 ) -> bytes:
     """The rest, which is the same in every call."""
     fields = [0] * (4 + program.input_widths[0])
@@ -54,7 +54,7 @@ def tail(
     return struct.pack(f"={4 + program.input_widths[0]}Q", *fields) + numbers.tobytes()
 
 
-def _parameter_slots(program: Program) -> int:
+def _parameter_slots(program: Signature) -> int:
     """Even, so that the struct needs no padding, and above zero, as C has no empty arrays."""
     count = sum(int(np.size(value)) for value in program.probe_parameters().values())
     return max(2, count + count % 2)

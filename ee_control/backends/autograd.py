@@ -1,0 +1,48 @@
+"""Give autograd a kernel whose gradients are recomputed from its inputs."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, Callable
+
+import torch
+from torch import Tensor
+
+from ee_control.backends.base import Kernel
+
+Gradients = Callable[[Sequence[Tensor], Sequence[Tensor]], Sequence[Any]]
+"""From a kernel's inputs and its outputs' gradients to the inputs' gradients, or None for one."""
+
+
+def differentiably(
+    forward: Kernel, gradients: Gradients, inputs: Sequence[Tensor]
+) -> Sequence[Tensor]:
+    """Autograd keeps copies, so the inputs may be inference tensors or be overwritten later."""
+    outputs: Sequence[Tensor] = _Recomputing.apply(forward, gradients, *(x.clone() for x in inputs))
+    return outputs
+
+
+class _Recomputing(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, forward: Kernel, gradients: Any, *inputs: Tensor) -> tuple[Tensor, ...]:
+        ctx.gradients = gradients
+        ctx.save_for_backward(*inputs)
+        return tuple(forward(*inputs))
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Tensor) -> tuple[Any, ...]:
+        return None, None, *ctx.gradients(ctx.saved_tensors, cotangents)
+
+
+def by_autograd(
+    kernel: Kernel, inputs: Sequence[Tensor], cotangents: Sequence[Tensor]
+) -> list[Any]:
+    """``Gradients`` through a differentiable kernel. In grad mode they are differentiable too."""
+    create_graph, wanted = torch.is_grad_enabled(), [x for x in inputs if x.requires_grad]
+    with torch.enable_grad():
+        pairs = [pair for pair in zip(kernel(*inputs), cotangents) if pair[0].requires_grad]
+    outputs, given = zip(*pairs)
+    found = iter(
+        torch.autograd.grad(outputs, wanted, given, create_graph=create_graph, allow_unused=True)
+    )
+    return [next(found) if x.requires_grad else None for x in inputs]

@@ -1,0 +1,89 @@
+"""A program's backward pass as one more kernel, with the reference where that cannot serve."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from collections.abc import Sequence
+from typing import Any, Callable
+
+import torch
+from torch import Tensor
+
+from ee_control.backends.autograd import Gradients, by_autograd
+from ee_control.backends.base import Kernel
+from ee_control.backends.fused.launch import Launch, on_tensors
+from ee_control.backends.fused.source import Reversed
+from ee_control.backends.modes import needs_torch, outside_transforms
+from ee_control.backends.probe import probe_inputs
+from ee_control.errors import BackendError, FallbackWarning
+from ee_control.law.program import Parameters, Program
+
+
+class Backward:
+    """A program's backward kernel. It is compiled and checked when it is first needed."""
+
+    def __init__(
+        self,
+        program: Program,
+        device: torch.device,
+        dtype: torch.dtype,
+        build: Callable[[Reversed], Launch],
+        reference: Callable[[Parameters], Kernel],
+    ) -> None:
+        self._reversed, self._device, self._dtype = Reversed(program), device, dtype
+        self._build, self._reference = build, reference
+        self._launch: Launch | None = None
+        self._failed = False
+
+    def bind(self, parameters: Parameters, in_torch: Kernel) -> Gradients:
+        kernels: list[Gradients] = []
+
+        def gradients(inputs: Sequence[Tensor], cotangents: Sequence[Tensor]) -> Sequence[Any]:
+            # Batched gradients have no memory of their own. Grad mode means create_graph.
+            plain = all(torch._C._has_storage(x) and not x._is_zerotensor() for x in cotangents)
+            if plain and not torch.is_grad_enabled() and not needs_torch(*cotangents):
+                if not kernels and (launch := self._prepare()):
+                    kernels.append(self._kernel(parameters, launch))
+                if kernels:
+                    return kernels[0](inputs, cotangents)
+            return by_autograd(in_torch, inputs, cotangents)
+
+        return gradients
+
+    def _kernel(self, parameters: Parameters, launch: Launch) -> Gradients:
+        kernel = on_tensors(self._reversed, self._dtype, parameters, launch)
+
+        def gradients(inputs: Sequence[Tensor], cotangents: Sequence[Tensor]) -> Sequence[Tensor]:
+            real = (x for x in cotangents if x.is_floating_point())
+            return kernel(*inputs, *(x.reshape(len(x), math.prod(x.shape[1:])) for x in real))
+
+        return gradients
+
+    def _prepare(self) -> Launch | None:
+        capturing = self._device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+        if self._launch is None and not self._failed and not capturing:
+            try:
+                launch = self._build(self._reversed)
+                self._check(launch)
+                self._launch = launch
+            except BackendError as problem:
+                self._failed = True
+                message = f"Gradients use the slower 'torch' backend. {problem}"
+                warnings.warn(message, FallbackWarning, stacklevel=2)
+        return self._launch
+
+    def _check(self, launch: Launch) -> None:
+        program = self._reversed.forward
+        parameters = program.probe_parameters()
+        with outside_transforms():
+            inputs = [x.requires_grad_() for x in probe_inputs(program, self._device, self._dtype)]
+            reference = self._reference(parameters)
+            with torch.no_grad():
+                cotangents = [y.sin() if y.is_floating_point() else y for y in reference(*inputs)]
+                answers = torch.cat(list(self._kernel(parameters, launch)(inputs, cotangents)), 1)
+                expected = torch.cat(by_autograd(reference, inputs, cotangents), 1)
+        close = torch.isclose(answers, expected, rtol=1e-2, atol=1e-2)
+        # Rounding may put one row on either side of a point where the gradient jumps.
+        if (~close.all(1)).sum() > 1:
+            raise BackendError("The fused ones differ from the reference. Please report it.")
