@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -11,16 +11,21 @@ from torch import Tensor
 
 from ee_control.backends.base import working_eps
 from ee_control.backends.chooser import choose
+from ee_control.errors import InputError
 from ee_control.law.command import Command
 from ee_control.law.settings import parse_settings
 from ee_control.law.step import StepProgram
+from ee_control.law.tuning import Features, fitted_chain
 from ee_control.robot.chain import Chain
 from ee_control.tensors import Argument, Call, Placement, joints_argument
 
 
 @dataclass(frozen=True, eq=False)
 class Solution:
-    """Joint targets, and how well each row did. All but ``q`` have the batch's shape."""
+    """Joint targets, and how well each row did. All but ``q`` have the batch's shape.
+
+    With T tips, the two errors have one more axis of length T.
+    """
 
     q: Tensor
     """``(..., N)`` joint targets."""
@@ -31,7 +36,7 @@ class Solution:
     converged: Tensor
     """Whether the goal was reached within the ``tolerance`` setting."""
     at_limit: Tensor
-    """Whether any target lies on or beyond a joint limit."""
+    """Whether any target lies on or beyond a joint limit, or its margin."""
     invalid: Tensor
     """Whether the row's input held a NaN, an infinity or a zero quaternion. It holds still."""
 
@@ -39,12 +44,13 @@ class Solution:
 class Controller:
     """Turns commands for a chain's tip into joint targets. It keeps no state between calls.
 
+    With T tips, a command has an axis of length T after the batch.
+
     Args:
         chain: The joints to move.
         backend: ``"auto"``, or a name from docs/backends.md. Only ``"auto"`` falls back.
         device, dtype: Those of every tensor given and returned.
-        settings: ``preset``, ``max_joint_step``, ``max_iterations``, ``rotation_weight`` and
-            ``tolerance``; see docs/api.md.
+        settings: See docs/settings.md.
 
     Attributes:
         backend: The name of the backend that was chosen.
@@ -60,19 +66,23 @@ class Controller:
     ) -> None:
         q, placement = joints_argument(chain), Placement(device, dtype)
         self._arguments = (chain, backend, placement.device, dtype)
-        self._settings = settings
         parsed = parse_settings(settings)
-        accurate = parsed.preset == "accurate"
-        move = Command("rotation_vector" if accurate else "euler_xyz", relative=True)
-        programs = (
-            StepProgram(chain, move, parsed.preset),
-            StepProgram(chain, Command("quaternion", relative=False), parsed.preset, diagnose=True),
-        )
+        self._settings = {name: getattr(parsed, name) for name in settings}
+        if parsed.hold:
+            raise InputError(
+                "The setting hold is for ManiSkill's delta modes, as a Controller keeps no state. "
+                "To hold a pose, give it to reach() again."
+            )
+        chain = fitted_chain(chain, parsed)
+        as_vector = parsed.preset == "accurate" or parsed.rotation_vector_actions
+        move = Command("rotation_vector" if as_vector else "euler_xyz", relative=True)
+        step = StepProgram(chain, move, parsed.preset, features=Features.of(parsed, chain))
+        programs = (step, replace(step, command=Command("quaternion", False), diagnose=True))
+        parameters = step.parameters(parsed, working_eps(dtype))
         self.backend, compiled = choose(backend, programs, placement.device, dtype)
-        parameters = programs[0].parameters(parsed, working_eps(dtype))
         commands = (
-            Argument("delta", (6,), "a translation, then a rotation"),
-            Argument("pose", (7,), "a position, then a wxyz quaternion"),
+            Argument("delta", (*chain._tip_axis, 6), "a translation, then a rotation"),
+            Argument("pose", (*chain._tip_axis, 7), "a position, then a wxyz quaternion"),
         )
         self._step, self._solve = (
             Call(bind(parameters), program, placement, q, command)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ee_control.backends.chooser import choose
-from ee_control.law.program import JacobianProgram, PoseProgram
+from ee_control.law.program import JacobianProgram, PoseProgram, Program
 from ee_control.robot.chain import Chain
 from ee_control.tensors import Call, Placement, joints_argument
 
@@ -29,7 +29,7 @@ class Kinematics:
     ) -> None:
         q, placement = joints_argument(chain), Placement(device, dtype)
         self._arguments = (chain, backend, placement.device, dtype)
-        programs = (PoseProgram(chain), JacobianProgram(chain))
+        programs: tuple[Program, ...] = (PoseProgram(chain), JacobianProgram(chain))
         self.backend, compiled = choose(backend, programs, placement.device, dtype)
         self._pose, self._jacobian = (
             Call(bind({}), program, placement, q) for bind, program in zip(compiled, programs)

@@ -56,6 +56,7 @@ def _agree(output: Output, answer: Tensor, expected: Tensor) -> bool:
         return torch.equal(answer, expected)
     if output.is_pose:
         # At a half turn, rounding decides which of the two quaternions comes out.
+        answer, expected = answer.reshape(-1, 7), expected.reshape(-1, 7)
         sign = (answer[:, 3:] * expected[:, 3:]).sum(1, keepdim=True).sign()
         answer = torch.cat([answer[:, :3], sign * answer[:, 3:]], dim=1)
     return torch.allclose(answer, expected, rtol=0, atol=_TOLERANCE)

@@ -8,13 +8,15 @@ at every step.
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 from typing import Callable, NamedTuple
 
 from ee_control import rotations
 from ee_control.arrays import Array, Arrays, Results, clamp, gram, soft_norm
 from ee_control.law.command import Aim
 from ee_control.law.kinematics import Pose, twist
+from ee_control.law.program import Values
+from ee_control.law.task import Task, joined, pieces
 
 LEAST_DAMPING = 1e-6
 """Keeps a float32 solve meaningful where the Jacobian has lost rank. In any dtype, it keeps a half
@@ -29,23 +31,26 @@ _MOST_CAUTION = 1e12  # A finished row that a backend keeps must not overflow in
 # this distance it grows only linearly, as the error's curvature does.
 _FAR_M = 0.3
 _ROUNDING_EPS = 8.0
-_PART_OF_ROW = (0, 0, 0, 1, 1, 1)
+# Each call goes this share of the way to the rest posture, but no more than the second number.
+_REST_GAIN, _MOST_REST_STEP = 0.5, 0.1
+
+Evaluate = Callable[[Array, Array], tuple[Sequence[Pose], Sequence[Array]]]
 
 
 class _Search(NamedTuple):
-    """N counts the joints that may move, and H the held ones."""
+    """N counts the joints that may move, H the held ones, and T the tips."""
 
     active: Array
     q: Array
     """``(N,)`` the best joints so far."""
     error: Array
-    """``(6,)`` the twist from there to the goal."""
+    """``(6 T,)`` the task's error there."""
     lengths: Array
-    """``(2,)`` its weighted ``part_lengths``."""
+    """``(2 T,)`` its parts' weighted lengths."""
     distance: Array
     """Their sum."""
     columns: Array
-    """``(N, 6)`` the Jacobian there."""
+    """``(N, 6 T)`` the Jacobian there."""
     caution: Array
     last_trial: Array
     """``(N,)``"""
@@ -55,9 +60,10 @@ class _Search(NamedTuple):
     upper: Array
     held: Array
     """``(H,)``"""
-    goal_position: Array
-    turn_to_goal: Array
-    """``(4, 4)``"""
+    goal_positions: Array
+    """``(3 T,)``"""
+    turns_to_goals: Array
+    """``(4 T, 4)``"""
 
 
 class _Proposal(NamedTuple):
@@ -69,110 +75,149 @@ class _Proposal(NamedTuple):
     """Whether the distance would fall if the arm were linear, or the pins have changed."""
 
 
-def part_lengths(xp: Arrays, twist: Array) -> Array:
-    """``(2,)``: the lengths of a twist's halves."""
-    return soft_norm(xp, xp.reshape(twist, (2, 3)), axis=1)
+class Solver:
+    """``evaluate(q, held)`` gives each tip's pose, and its ``(N, 6)`` Jacobian columns."""
 
+    def __init__(self, xp: Arrays, parameters: Values, task: Task, evaluate: Evaluate) -> None:
+        self._xp, self._parameters, self._task, self._evaluate = xp, parameters, task, evaluate
+        self._mobility = parameters.get("mobility")
+        # Weighting the parts of the system would give the same step as dividing their damping.
+        self._per_damping = xp.constant(1.0) / (task.part_weights * task.part_weights)
 
-def descend(
-    xp: Arrays,
-    parameters: Mapping[str, Array],
-    evaluate: Callable[[Array, Array], tuple[Pose, Array]],
-    start: Array,
-    held: Array,
-    columns: Array,
-    aim: Aim,
-    box: tuple[Array, Array],
-) -> tuple[Array, Array]:
-    """Move the ``(N,)`` joints from ``start`` toward the goal, staying inside ``box``.
+    def solve(
+        self,
+        start: Array,
+        held: Array,
+        columns: Sequence[Array],
+        aims: Sequence[Aim],
+        box: tuple[Array, Array],
+    ) -> tuple[Array, Array]:
+        """Move the ``(N,)`` joints from ``start`` toward the goals, staying inside ``box``.
 
-    ``evaluate(q, held)`` gives the tip's pose and the ``(N, 6)`` Jacobian columns; ``columns``
-    is its answer at ``start``. Returns the joints, and the ``(6,)`` twist that remains.
-    """
-    weights = parameters["part_weights"]
-    # Weighting the rows of the system would give the same step as dividing their damping.
-    per_damping = xp.constant(1.0) / (weights * weights)
+        ``columns`` are those at ``start``. Returns the joints, and the task's error there.
+        """
+        xp, task = self._xp, self._task
+        error, system = task.system([twist(xp, a.translation, a.turn) for a in aims], columns)
+        lengths = task.part_weights * task.lengths(error)
+        unmoved = first = _Search(
+            active=xp.flags(True),
+            q=start,
+            error=error,
+            lengths=lengths,
+            distance=xp.sum(lengths),
+            columns=system,
+            caution=xp.constant(_FIRST_CAUTION),
+            last_trial=start,
+            pinned=xp.flags(False, (len(start),)),
+            lower=box[0],
+            upper=box[1],
+            held=held,
+            goal_positions=joined(xp, [a.goal.position for a in aims]),
+            turns_to_goals=joined(xp, [rotations.turn_to(xp, a.goal.quaternion) for a in aims]),
+        )
+        if "rest_posture" in self._parameters:
+            first = self._moved_to(unmoved, self._toward_rest(unmoved))[0]
+        last = xp.iterate(self._try_step, first, self._parameters["max_iterations"])
+        if first is unmoved:
+            return last.q, last.error
+        # The posture must not cost the hand any ground.
+        gained = xp.less(last.distance, xp.maximum(unmoved.distance, self._parameters["tolerance"]))
+        return xp.where(gained, last.q, start), xp.where(gained, last.error, error)
 
-    def try_step(at: _Search) -> _Search:
-        proposal = _propose(xp, at, parameters["damping"], weights, per_damping)
-        tip, columns = evaluate(proposal.trial, at.held)
-        turn = xp.sum(at.turn_to_goal * tip.quaternion, axis=1)
-        error = twist(xp, at.goal_position - tip.position, turn)
-        lengths = weights * part_lengths(xp, error)
-        distance = xp.sum(lengths)
+    def _moved_to(self, at: _Search, q: Array) -> tuple[_Search, Array]:
+        """The search at other joints, and the sum of its tips' absolute coordinates."""
+        xp, task = self._xp, self._task
+        tips, columns = self._evaluate(q, at.held)
+        goals = zip(pieces(at.goal_positions, len(tips)), pieces(at.turns_to_goals, len(tips)))
+        twists = [
+            twist(xp, position - tip.position, xp.sum(turn_to * tip.quaternion, axis=1))
+            for tip, (position, turn_to) in zip(tips, goals)
+        ]
+        error, system = task.system(twists, columns)
+        lengths = task.part_weights * task.lengths(error)
+        there = at._replace(
+            q=q, error=error, lengths=lengths, distance=xp.sum(lengths), columns=system
+        )
+        return there, xp.sum(xp.abs(joined(xp, [tip.position for tip in tips])))
+
+    def _try_step(self, at: _Search) -> _Search:
+        xp, proposal = self._xp, self._propose(at)
+        there, extent = self._moved_to(at, proposal.trial)
 
         # A command smaller than the rounding cannot show a gain, and must still be carried out.
         # A NaN fails the comparison, so a trial that overflowed is rejected.
         unit = xp.constant(_ROUNDING_EPS * xp.eps)
-        rounding = xp.add_product(unit, unit, xp.sum(xp.abs(tip.position)))
-        accepted = at.active & xp.less(distance, xp.maximum(at.distance, rounding))
-        distance = xp.where(accepted, distance, at.distance)
+        rounding = xp.add_product(unit, unit, extent)
+        accepted = at.active & xp.less(there.distance, xp.maximum(at.distance, rounding))
+        distance = xp.where(accepted, there.distance, at.distance)
         caution = at.caution * xp.where(accepted, _CAUTION_AFTER_GAIN, _CAUTION_AFTER_LOSS)
+        is_far = xp.less(self._parameters["tolerance"], distance)
         return at._replace(
-            active=at.active & xp.less(parameters["tolerance"], distance) & proposal.may_gain,
-            q=xp.where(accepted, proposal.trial, at.q),
-            error=xp.where(accepted, error, at.error),
-            lengths=xp.where(accepted, lengths, at.lengths),
+            active=at.active & is_far & proposal.may_gain,
+            q=xp.where(accepted, there.q, at.q),
+            error=xp.where(accepted, there.error, at.error),
+            lengths=xp.where(accepted, there.lengths, at.lengths),
             distance=distance,
-            columns=xp.where(accepted, columns, at.columns),
+            columns=xp.where(accepted, there.columns, at.columns),
             caution=xp.minimum(caution, _MOST_CAUTION),
             last_trial=proposal.trial,
             pinned=proposal.pinned,
         )
 
-    error = twist(xp, aim.translation, aim.turn)
-    lengths = weights * part_lengths(xp, error)
-    first = _Search(
-        active=xp.flags(True),
-        q=start,
-        error=error,
-        lengths=lengths,
-        distance=xp.sum(lengths),
-        columns=columns,
-        caution=xp.constant(_FIRST_CAUTION),
-        last_trial=start,
-        pinned=xp.flags(False, (len(start),)),
-        lower=box[0],
-        upper=box[1],
-        held=held,
-        goal_position=aim.goal.position,
-        turn_to_goal=rotations.turn_to(xp, aim.goal.quaternion),
-    )
-    last = xp.iterate(try_step, first, parameters["max_iterations"])
-    return last.q, last.error
+    def _damped_step(
+        self, columns: Array, free_columns: Array, damping: Array, error: Array
+    ) -> tuple[Array, Array]:
+        """Each joint's ``(N,)`` change, and the error that would remain if the arm were linear."""
+        xp, mobility = self._xp, self._mobility
+        if mobility is not None:
+            free_columns = free_columns * xp.sqrt(mobility)[:, None]
+        damping = xp.take(damping * self._per_damping, self._task.part_of_row)
+        pull = xp.solve_damped(gram(xp, free_columns), damping, error)
+        change = xp.sum(columns * pull, axis=1)
+        return change if mobility is None else mobility * change, damping * pull
 
+    def _toward_rest(self, at: _Search) -> Array:
+        """Joints nearer the rest posture, at which the tips have not moved to first order."""
+        xp, parameters = self._xp, self._parameters
+        wish = _REST_GAIN * parameters["has_rest"] * (parameters["rest_posture"] - at.q)
+        tips_move = xp.sum(at.columns * wish[:, None])
+        change = (
+            wish - self._damped_step(at.columns, at.columns, parameters["damping"], tips_move)[0]
+        )
+        share = _MOST_REST_STEP / xp.maximum(soft_norm(xp, change), _MOST_REST_STEP)
+        return clamp(xp, at.q + share * change, at.lower, at.upper)
 
-def _propose(
-    xp: Arrays, at: _Search, floor: Array, weights: Array, per_damping: Array
-) -> _Proposal:
-    """One damped step, in which pinned joints go to their bound and the others make up the rest."""
+    def _propose(self, at: _Search) -> _Proposal:
+        """One damped step. Pinned joints go to their bound, and the others make up the rest."""
+        xp, task, floor = self._xp, self._task, self._parameters["damping"]
 
-    def without_pinned() -> Results:
-        forced = xp.where(at.pinned, at.last_trial - at.q, 0.0)
-        remaining = at.error - xp.sum(at.columns * forced[:, None])
-        return remaining, xp.where(at.pinned[:, None], 0.0, at.columns)
+        def without_pinned() -> Results:
+            forced = xp.where(at.pinned, at.last_trial - at.q, 0.0)
+            remaining = at.error - xp.sum(at.columns * forced[:, None])
+            return remaining, xp.where(at.pinned[:, None], 0.0, at.columns)
 
-    remaining, free_columns = xp.only_if(at.pinned, without_pinned, lambda: (at.error, at.columns))
+        remaining, free_columns = xp.only_if(
+            at.pinned, without_pinned, lambda: (at.error, at.columns)
+        )
 
-    # Damping each half by its own length is the reweighting that minimises a sum of lengths.
-    damping = xp.add_product(floor, at.lengths, at.caution * xp.minimum(at.distance, _FAR_M))
-    damping = xp.take(damping * per_damping, _PART_OF_ROW)
-    pull = xp.solve_damped(gram(xp, free_columns), damping, remaining)
-    wished = at.q + xp.sum(at.columns * pull, axis=1)
-    allowed = clamp(xp, wished, at.lower, at.upper)
+        # Damping each part by its own length is the reweighting that minimises a sum of lengths.
+        damping = xp.add_product(floor, at.lengths, at.caution * xp.minimum(at.distance, _FAR_M))
+        change, left_over = self._damped_step(at.columns, free_columns, damping, remaining)
+        wished = at.q + change
+        allowed = clamp(xp, wished, at.lower, at.upper)
 
-    def with_pins() -> Results:
-        # A pinned joint's wish is its Lagrange multiplier: it stays pinned while it wishes to pass
-        # that same bound. Pinning it at the opposite one instead would make the pins cycle.
-        trial = xp.where(at.pinned, at.last_trial, allowed)
-        pinned = cut_short & ~xp.not_equal(trial, allowed)
-        return trial, pinned, xp.any(pinned ^ at.pinned)
+        def with_pins() -> Results:
+            # A pinned joint's wish is its Lagrange multiplier: it stays pinned while it wishes to
+            # pass that same bound. Pinning it at the opposite one would make the pins cycle.
+            trial = xp.where(at.pinned, at.last_trial, allowed)
+            pinned = cut_short & ~xp.not_equal(trial, allowed)
+            return trial, pinned, xp.any(pinned ^ at.pinned)
 
-    cut_short = xp.not_equal(wished, allowed)
-    unpinned = (allowed, xp.flags(False, (len(allowed),)), xp.flags(False))
-    trial, pinned, pins_changed = xp.only_if(at.pinned | cut_short, with_pins, lambda: unpinned)
+        cut_short = xp.not_equal(wished, allowed)
+        unpinned = (allowed, xp.flags(False, (len(allowed),)), xp.flags(False))
+        trial, pinned, pins_changed = xp.only_if(at.pinned | cut_short, with_pins, lambda: unpinned)
 
-    expected_gain = at.distance - xp.sum(weights * part_lengths(xp, damping * pull))
-    eps = xp.constant(xp.eps)
-    shows = xp.less(xp.add_product(eps, eps, at.distance), xp.abs(expected_gain))
-    return _Proposal(trial, pinned, shows | pins_changed)
+        expected_gain = at.distance - task.distance(left_over)
+        eps = xp.constant(xp.eps)
+        shows = xp.less(xp.add_product(eps, eps, at.distance), xp.abs(expected_gain))
+        return _Proposal(trial, pinned, shows | pins_changed)

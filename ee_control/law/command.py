@@ -26,6 +26,8 @@ class Command:
     rotation_in_tip_axes: bool = False
     normalized: bool = False
     """Whether to clip the action, then apply the parameters ``action_scale`` and ``_offset``."""
+    holds: bool = False
+    """Whether a move from the tip keeps the last goal where it is zero; see ``goals.held``."""
 
     @property
     def width(self) -> int:

@@ -8,7 +8,7 @@ import numpy as np
 
 from ee_control import rotations
 from ee_control.arrays import Array, Arrays
-from ee_control.robot.chain import Chain, Segment
+from ee_control.robot.chain import Branch, Chain, Segment
 from ee_control.robot.tree import Floats
 
 
@@ -33,11 +33,11 @@ def twist(xp: Arrays, translation: Array, turn: Array) -> Array:
 
 
 class Model:
-    """A chain as constant tables. S counts its moving joints, and N its independent ones."""
+    """One branch as constant tables. S counts its moving joints, and N the chain's joints."""
 
-    def __init__(self, xp: Arrays, chain: Chain) -> None:
+    def __init__(self, xp: Arrays, branch: Branch, joints: int) -> None:
         self._xp = xp
-        segments, tip_in_last_joint = _with_last_joint_beside_tip(chain)
+        segments, tip_in_last_joint = _with_last_joint_beside_tip(branch)
         terms = np.stack([_transform_terms(segment) for segment in segments], axis=1)
         self._fixed, self._by_sin, self._by_cos, self._by_slide = map(self._table, terms)
         self._tip_in_last_joint = self._table(tip_in_last_joint)
@@ -45,12 +45,17 @@ class Model:
         self._slides = self._table(np.array([[float(s.prismatic)] for s in segments]))
         self._any_slides = any(segment.prismatic for segment in segments)
 
-        coupling = np.zeros((len(segments), len(chain.joint_names)))
+        coupling = np.zeros((len(segments), joints))
         for row, segment in enumerate(segments):
             coupling[row, segment.driver] = segment.multiplier
         offsets = np.array([segment.offset for segment in segments])
         self._coupled = offsets.any() or not np.array_equal(coupling, np.eye(len(segments)))
         self._coupling, self._offsets = xp.constant(coupling), xp.constant(offsets)
+
+    @classmethod
+    def of_each_tip(cls, xp: Arrays, chain: Chain) -> list[Model]:
+        """The tracer computes the joints that branches share only once."""
+        return [cls(xp, branch, len(chain.joint_names)) for branch in chain._branches]
 
     def evaluate(self, q: Array) -> tuple[Pose, Array]:
         """The tip's pose, and the Jacobian's columns as ``(N, 6)``, at ``q`` of shape ``(N,)``."""
@@ -103,11 +108,11 @@ class Model:
         return self._xp.constant(np.where(abs(values - whole) < self._xp.eps / 4, whole, values))
 
 
-def _with_last_joint_beside_tip(chain: Chain) -> tuple[list[Segment], Floats]:
+def _with_last_joint_beside_tip(branch: Branch) -> tuple[list[Segment], Floats]:
     """Sliding a joint's frame along its own axis changes nothing. A tip that lies on that axis
     then has a lever of exactly zero, which the tracer folds away."""
-    *segments, last = chain._segments
-    tip, slide = np.array(chain._tip_in_last_joint), np.eye(4)
+    *segments, last = branch.segments
+    tip, slide = np.array(branch.tip_in_last_joint), np.eye(4)
     slide[:3, 3] = np.dot(tip[:3, 3], last.axis_in_joint) * np.array(last.axis_in_joint)
     moved = last._replace(joint_in_previous=(last.joint_in_previous @ slide).tolist())
     return [*segments, moved], np.linalg.inv(slide) @ tip

@@ -75,32 +75,37 @@ class _OfJoints:
     def probe_inputs(self, rng: np.random.Generator, rows: int) -> list[Floats]:
         return [sample_joints(self.chain, rng, rows)]
 
+    def _for_each_tip(
+        self, xp: Arrays, model_class: type[Model], function: Callable[[Model, Array], Array]
+    ) -> RowFunction:
+        models = model_class.of_each_tip(xp, self.chain)
+        if len(models) == 1:
+            return lambda q: (function(models[0], q),)
+        return lambda q: (xp.stack([function(model, q) for model in models]),)
+
 
 class PoseProgram(_OfJoints):
-    """``q (N,)`` to the tip's pose ``(7,)``."""
+    """``q (N,)`` to each tip's pose ``(7,)``."""
 
     @property
     def outputs(self) -> tuple[Output, ...]:
-        return (Output((7,), is_pose=True),)
+        return (Output((*self.chain._tip_axis, 7), is_pose=True),)
 
     def build(self, xp: Arrays, parameters: Values, model_class: type[Model]) -> RowFunction:
-        model = model_class(xp, self.chain)
-
-        def pose(q: Array) -> tuple[Array, ...]:
+        def pose(model: Model, q: Array) -> Array:
             tip = model.pose(q)
             quaternion = rotations.with_positive_w(xp, rotations.normalize(xp, tip.quaternion))
-            return (xp.concat([tip.position, quaternion]),)
+            return xp.concat([tip.position, quaternion])
 
-        return pose
+        return self._for_each_tip(xp, model_class, pose)
 
 
 class JacobianProgram(_OfJoints):
-    """``q (N,)`` to the Jacobian ``(6, N)``."""
+    """``q (N,)`` to each tip's Jacobian ``(6, N)``."""
 
     @property
     def outputs(self) -> tuple[Output, ...]:
-        return (Output((6, len(self.chain.joint_names))),)
+        return (Output((*self.chain._tip_axis, 6, len(self.chain.joint_names))),)
 
     def build(self, xp: Arrays, parameters: Values, model_class: type[Model]) -> RowFunction:
-        model = model_class(xp, self.chain)
-        return lambda q: (xp.transpose(model.evaluate(q)[1]),)
+        return self._for_each_tip(xp, model_class, lambda m, q: xp.transpose(m.evaluate(q)[1]))

@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from ee_control import rotations
 from ee_control.arrays import Array, Arrays, clamp, is_not_finite, soft_norm
-from ee_control.law import accurate, single_step
+from ee_control.law import accurate, goals, single_step
 from ee_control.law.command import Aim, Command, aim, scaled
 from ee_control.law.kinematics import Model, Pose, move_between, twist
 from ee_control.law.program import Output, Parameters, RowFunction, Values, sample_joints
 from ee_control.law.settings import Settings
+from ee_control.law.task import Task, joined, pieces
+from ee_control.law.tuning import Features, solver_parameters
 from ee_control.robot.chain import Chain
 from ee_control.robot.tree import Floats
 
@@ -23,10 +26,14 @@ _SHORTEST_QUATERNION = 1e-3
 
 @dataclass(frozen=True)
 class StepProgram:
-    """Inputs: ``q``, the action and, if the command moves from it, the last goal ``(7,)``.
+    """Whatever each of the T tips has lies end to end in one vector.
+
+    Inputs: ``q``; the action; if the command moves from it or holds, the last goal ``(7 T,)``; if
+    it holds, what was still ``(4 T,)``.
 
     Outputs: the targets of the joints that may move; with ``diagnose``, the other fields of
-    ``Solution`` in order; with ``report``, the goal ``(7,)`` and those joints' ``q``.
+    ``Solution`` in order; with ``report``, the goal, those joints' ``q`` and, if the command
+    holds, what is still.
     """
 
     chain: Chain
@@ -40,6 +47,9 @@ class StepProgram:
     report: bool = False
     position_only: bool = False
     """Whether the ``maniskill_gpu`` preset leaves the orientation free."""
+    anti_windup: bool = False
+    """Whether the reported goal is pulled back to what the targets reach."""
+    features: Features = field(default_factory=Features)
 
     @property
     def free_joints(self) -> int:
@@ -47,18 +57,21 @@ class StepProgram:
 
     @property
     def input_widths(self) -> tuple[int, ...]:
-        last_goal = (7,) if self.command.from_last_goal else ()
-        return (len(self.chain.joint_names), self.command.width, *last_goal)
+        command = self.command
+        state = (7, 4) if command.holds else (7,) if command.from_last_goal else ()
+        per_tip = (width * len(self.chain.tips) for width in (command.width, *state))
+        return (len(self.chain.joint_names), *per_tip)
 
     @property
     def outputs(self) -> tuple[Output, ...]:
-        diagnostics = (Output(()),) * 2 + (Output((), is_flag=True),) * 3 if self.diagnose else ()
-        joints = Output((self.free_joints,))
-        report = (Output((7,), is_pose=True), joints) if self.report else ()
-        return (joints, *diagnostics, *report)
+        joints, tips = Output((self.free_joints,)), len(self.chain.tips)
+        diagnostics = (Output(self.chain._tip_axis),) * 2 + (Output((), is_flag=True),) * 3
+        still = (Output((4 * tips,)),) if self.command.holds else ()
+        report = (Output((7 * tips,), is_pose=True), joints, *still)
+        return (joints, *(diagnostics if self.diagnose else ()), *(report if self.report else ()))
 
     def build(self, xp: Arrays, parameters: Values, model_class: type[Model]) -> RowFunction:
-        return _Step(self, xp, parameters, model_class(xp, self.chain))
+        return _Step(self, xp, parameters, model_class.of_each_tip(xp, self.chain))
 
     def parameters(
         self,
@@ -68,22 +81,17 @@ class StepProgram:
         alpha: float = 1.0,
     ) -> Parameters:
         """All but the two that a normalized command adds."""
-        return {
-            "part_weights": (1.0, settings.rotation_weight_for(self.free_joints)),
-            "tolerance": settings.tolerance_for(eps),
-            "max_iterations": settings.max_iterations,
-            "max_joint_step": settings.max_joint_step,
-            "damping": (
-                accurate.LEAST_DAMPING
-                if self.preset == "accurate"
-                else single_step.damping_for(solver_type, eps)
-            ),
-            "alpha": alpha,
-        }
+        is_accurate = self.preset == "accurate"
+        damping = (
+            accurate.LEAST_DAMPING if is_accurate else single_step.damping_for(solver_type, eps)
+        )
+        numbers = solver_parameters(settings, self.chain, self.free_joints, eps)
+        return {**numbers, "damping": damping, "alpha": alpha}
 
     def probe_parameters(self) -> Parameters:
         # Few, well-damped trials: long searches and singular steps amplify rounding.
-        settings = Settings(max_iterations=2, rotation_weight=0.3)
+        examples = self.features.example_settings(self.chain, self.free_joints)
+        settings = Settings(max_iterations=2, rotation_weight=0.3, **examples)
         parameters = {**self.parameters(settings, eps=1.0, alpha=0.5), "damping": 0.1}
         if self.command.normalized:
             parameters["action_scale"] = (0.9,) * self.command.width
@@ -98,63 +106,116 @@ class StepProgram:
 class _Step:
     """A ``StepProgram`` on one implementation of the arrays."""
 
-    def __init__(self, program: StepProgram, xp: Arrays, parameters: Values, model: Model) -> None:
+    def __init__(
+        self, program: StepProgram, xp: Arrays, parameters: Values, models: list[Model]
+    ) -> None:
         self._program, self._xp, self._parameters = program, xp, parameters
-        self._model = model
-        self._free = program.free_joints
-        self._lower = xp.constant(np.array(program.chain.lower[: self._free]))
-        self._upper = xp.constant(np.array(program.chain.upper[: self._free]))
+        self._models, self._tips, self._free = models, len(models), program.free_joints
+        limits = (program.chain.lower, program.chain.upper)
+        self._limits = tuple(xp.constant(np.array(side[: self._free])) for side in limits)
+        self._inner_limits = self._limits
+        if program.features.margin:
+            self._inner_limits = parameters["inner_lower"], parameters["inner_upper"]
+        self._task = Task(xp, parameters, program.features.axes, self._tips)
+        self._solver = accurate.Solver(xp, parameters, self._task, self._evaluate)
 
-    def __call__(self, q: Array, action: Array, last_goal: Array = None) -> tuple[Array, ...]:
-        xp, program = self._xp, self._program
+    def __call__(
+        self, q: Array, action: Array, last_goal: Array = None, was_still: Array = None
+    ) -> tuple[Array, ...]:
+        xp, program, command = self._xp, self._program, self._program.command
         # Bad numbers are replaced before any arithmetic, so that they reach no gradient either.
         given_q, unknown = q, is_not_finite(xp, q)
         q = xp.where(unknown, 0.0, q)
-        invalid = xp.any(unknown) | self._is_unusable(action, program.command.rotation)
+        invalid = xp.any(unknown) | self._is_unusable(action, command.rotation)
         if last_goal is not None:
             no_last_goal = self._is_unusable(last_goal, "quaternion")
-            last_goal = xp.where(no_last_goal, xp.constant(_IDENTITY_POSE), last_goal)
+            last_goal = xp.where(no_last_goal, xp.constant(_IDENTITY_POSE * self._tips), last_goal)
             invalid = invalid | no_last_goal
-        action = xp.where(invalid, xp.constant(_IDENTITY_POSE[: len(action)]), action)
+        action = xp.where(
+            invalid, xp.constant(_IDENTITY_POSE[: command.width] * self._tips), action
+        )
+        actions = [scaled(xp, command, self._parameters, x) for x in pieces(action, self._tips)]
 
-        start, held = q[: self._free], q[self._free :]
+        start, held, box = q[: self._free], q[self._free :], self._limits
         if program.preset == "accurate":
-            start = clamp(xp, start, self._lower, self._upper)
-        tip, columns = self._evaluate(start, held)
-        action = scaled(xp, program.command, self._parameters, action)
+            start, box = self._start_and_box(start)
+        tips, columns = self._evaluate(start, held)
         # A joint whose position is unknown has none to hold, and any number would be a jump.
         holding = xp.where(unknown[: self._free], math.nan, start)
         needs_goal = program.preset == "accurate" or program.diagnose or program.report
-        if program.command.is_euler_move and not needs_goal:
-            return (xp.where(invalid, holding, self._single_step(start, columns, action)),)
+        if command.is_euler_move and not needs_goal:
+            return (xp.where(invalid, holding, self._single_step(start, columns[0], actions[0])),)
 
-        origin = tip if last_goal is None else Pose(last_goal[:3], last_goal[3:])
-        origin = Pose(origin.position, rotations.normalize(xp, origin.quaternion))
-        aimed = aim(xp, program.command, action, tip, origin)
-        target, error = self._solve(start, held, columns, aimed)
-        target = xp.where(invalid, holding, target)
-        outputs = [target]
+        before = (
+            tips
+            if last_goal is None
+            else [Pose(x[:3], x[3:]) for x in pieces(last_goal, self._tips)]
+        )
+        before = [self._unit(pose) for pose in before]
+        aims, still = self._aims(actions, tips, before, was_still)
+        if program.preset == "accurate":
+            solved, error = self._solver.solve(start, held, columns, aims, box)
+            target = solved
+            if program.scaled:
+                target = clamp(xp, start + self._parameters["alpha"] * (solved - start), *box)
+        else:
+            target = self._single_step(start, columns[0], single_step.euler_move(xp, aims[0]))
+        outputs, ends = [xp.where(invalid, holding, target)], [each.goal for each in aims]
+
+        if program.anti_windup:
+            ends = self._reined_in(ends, error, solved, box)
         if program.diagnose:
-            if error is None:
-                remaining = move_between(xp, self._evaluate(target, held)[0], aimed.goal)
-                error = twist(xp, *remaining)
-            outputs += self._diagnose(target, error, invalid)
+            if program.scaled or program.preset != "accurate":
+                error = self._error_at(target, held, aims)
+            outputs += self._diagnose(outputs[0], error, invalid)
         if program.report:
-            position, quaternion = (xp.where(invalid, *pair) for pair in zip(origin, aimed.goal))
-            outputs.append(xp.concat([position, rotations.with_positive_w(xp, quaternion)]))
-            outputs.append(given_q[: self._free])
+            kept = [self._as_vector(invalid, *pair) for pair in zip(before, ends)]
+            outputs += [joined(xp, kept), given_q[: self._free]]
+            if command.holds:
+                outputs.append(xp.where(invalid, was_still, joined(xp, still)))
         return tuple(outputs)
 
     def _is_unusable(self, pose_like: Array, rotation: str) -> Array:
         xp = self._xp
         unusable = xp.any(is_not_finite(xp, pose_like))
-        if rotation == "quaternion":
-            unusable = unusable | xp.less(soft_norm(xp, pose_like[3:]), _SHORTEST_QUATERNION)
+        for pose in pieces(pose_like, self._tips) if rotation == "quaternion" else ():
+            unusable = unusable | xp.less(soft_norm(xp, pose[3:]), _SHORTEST_QUATERNION)
         return unusable
 
-    def _evaluate(self, free: Array, held: Array) -> tuple[Pose, Array]:
-        tip, columns = self._model.evaluate(self._xp.concat([free, held]) if len(held) else free)
-        return tip, columns[: self._free] if len(held) else columns
+    def _start_and_box(self, q: Array) -> tuple[Array, tuple[Array, Array]]:
+        """``q`` inside its limits, and the bounds that those and the step bound put on a target."""
+        xp, most = self._xp, self._parameters["max_joint_step"]
+        start = clamp(xp, q, *self._limits)
+        lowest, highest = start - most, start + most
+        lower, upper = self._inner_limits
+        if not self._program.features.margin:
+            return start, (xp.maximum(lowest, lower), xp.minimum(highest, upper))
+        # A joint that is inside its margin leaves it no faster than the step bound allows.
+        box = clamp(xp, lower, lowest, highest), clamp(xp, upper, lowest, highest)
+        return clamp(xp, start, *box), box
+
+    def _evaluate(self, free: Array, held: Array) -> tuple[list[Pose], list[Array]]:
+        q = self._xp.concat([free, held]) if len(held) else free
+        tips, columns = zip(*(model.evaluate(q) for model in self._models))
+        return list(tips), [each[: self._free] if len(held) else each for each in columns]
+
+    def _unit(self, pose: Pose) -> Pose:
+        return Pose(pose.position, rotations.normalize(self._xp, pose.quaternion))
+
+    def _aims(
+        self, actions: list[Array], tips: list[Pose], before: list[Pose], was_still: Array
+    ) -> tuple[list[Aim], list[Array]]:
+        """``before`` holds the last goals where there are any, and else the tips."""
+        xp, command, aims, still = self._xp, self._program.command, [], []
+        for index, (action, tip, last) in enumerate(zip(actions, tips, before)):
+            aimed = aim(xp, command, action, tip, self._unit(tip) if command.holds else last)
+            if command.holds:
+                aimed, now = goals.held(xp, aimed, tip, last, pieces(was_still, self._tips)[index])
+                still.append(now)
+            if self._program.features.workspace:
+                aimed = goals.confined(xp, self._parameters, aimed, tip)
+            aims.append(aimed)
+        return aims, still
 
     def _single_step(self, start: Array, columns: Array, move: Array) -> Array:
         xp, parameters = self._xp, self._parameters
@@ -164,28 +225,34 @@ class _Step:
         target = xp.add_product(start, parameters["alpha"], change)
         return xp.where(xp.any(is_not_finite(xp, target)), start, target)
 
-    def _solve(self, start: Array, held: Array, columns: Array, aimed: Aim) -> tuple[Array, Array]:
-        """The joint targets, and the twist that remains if the solver knows it, else None."""
-        xp, parameters = self._xp, self._parameters
-        if self._program.preset == "maniskill_gpu":
-            return self._single_step(start, columns, single_step.euler_move(xp, aimed)), None
-        box = (
-            xp.maximum(start - parameters["max_joint_step"], self._lower),
-            xp.minimum(start + parameters["max_joint_step"], self._upper),
+    def _reined_in(
+        self, ends: list[Pose], error: Array, q: Array, box: Sequence[Array]
+    ) -> list[Pose]:
+        xp, (lower, upper), (lowest, highest) = self._xp, self._inner_limits, box
+        held_back = (xp.less_equal(q, lowest) & xp.less(lower, lowest)) | (
+            xp.less_equal(highest, q) & xp.less(highest, upper)
         )
-        target, error = accurate.descend(
-            xp, parameters, self._evaluate, start, held, columns, aimed, box
-        )
-        if self._program.scaled:
-            return clamp(xp, start + parameters["alpha"] * (target - start), *box), None
-        return target, error
+        error = self._task.unweighted(error)
+        misses = zip(pieces(error, self._tips), pieces(self._task.lengths(error), self._tips))
+        return [
+            goals.reined_in(xp, goal, *miss, xp.any(held_back)) for goal, miss in zip(ends, misses)
+        ]
+
+    def _error_at(self, q: Array, held: Array, aims: list[Aim]) -> Array:
+        xp, (tips, columns) = self._xp, self._evaluate(q, held)
+        twists = [twist(xp, *move_between(xp, tip, each.goal)) for tip, each in zip(tips, aims)]
+        return self._task.system(twists, columns)[0]
 
     def _diagnose(self, target: Array, error: Array, invalid: Array) -> list[Array]:
+        xp, task, (lower, upper) = self._xp, self._task, self._inner_limits
+        lengths = xp.maximum(task.lengths(task.unweighted(error)) - xp.eps, 0.0)
+        lengths = xp.where(invalid, math.nan, lengths)
+        errors = lengths if self._tips == 1 else xp.transpose(xp.reshape(lengths, (self._tips, 2)))
+        close = xp.less_equal(task.distance(error), self._parameters["tolerance"])
+        at_limit = xp.any(xp.less_equal(target, lower) | xp.less_equal(upper, target))
+        return [*errors, close & ~invalid, at_limit, invalid]
+
+    def _as_vector(self, invalid: Array, before: Pose, goal: Pose) -> Array:
         xp = self._xp
-        lengths = accurate.part_lengths(xp, error)
-        exact_lengths = xp.maximum(lengths - xp.eps, 0.0)
-        position_error, rotation_error = xp.where(invalid, math.nan, exact_lengths)
-        distance = xp.sum(self._parameters["part_weights"] * lengths)
-        close = xp.less_equal(distance, self._parameters["tolerance"])
-        at_limit = xp.any(xp.less_equal(target, self._lower) | xp.less_equal(self._upper, target))
-        return [position_error, rotation_error, close & ~invalid, at_limit, invalid]
+        position, quaternion = (xp.where(invalid, *pair) for pair in zip(before, goal))
+        return xp.concat([position, rotations.with_positive_w(xp, quaternion)])

@@ -16,6 +16,7 @@ from ee_control.law.program import Parameters
 from ee_control.law.settings import Settings
 from ee_control.law.single_step import SOLVER_TYPES
 from ee_control.law.step import StepProgram
+from ee_control.law.tuning import Features
 from ee_control.maniskill import release
 from ee_control.maniskill.joints import DTYPE
 from ee_control.robot.chain import Chain
@@ -87,26 +88,33 @@ class LiveFields(NamedTuple):
                 f"delta_solver_config alpha must be a number from 0 up, not {self.alpha!r}."
             )
 
-    def command(self, normalized: bool, preset: str) -> Command:
+    def command(self, normalized: bool, settings: Settings) -> Command:
         # Stock aims an absolute position at the identity orientation, unlike its delta modes.
-        as_stock = preset == "maniskill_gpu" and not self.use_delta
+        as_stock = settings.preset == "maniskill_gpu" and not self.use_delta
+        turned: Any = "rotation_vector" if settings.rotation_vector_actions else "euler_xyz"
         return Command(
-            "euler_xyz" if self.rot_lower is not None else "identity" if as_stock else "held",
+            turned if self.rot_lower is not None else "identity" if as_stock else "held",
             relative=bool(self.use_delta),
             from_last_goal=bool(self.use_target),
             translation_in_tip_axes="body_translation" in self.frame,
             rotation_in_tip_axes="body_aligned" in self.frame,
             normalized=normalized,
+            holds=settings.hold and bool(self.use_delta) and not self.use_target,
         )
 
-    def scaling(self, low: Any, high: Any) -> Parameters:
+    def scaling(self, low: Any, high: Any, command: Command) -> Parameters:
         """What maps a clipped action to metres and radians, from the action space's bounds."""
         scale, offset = ((0.5 * x[:3]).tolist() for x in (high - low, high + low))
         if self.rot_lower is not None:
             # rot_lower is negative. Every dataset and the trajectory converter rely on that sign.
-            scale += np.broadcast_to(self.rot_lower, 3).tolist()
+            turn = np.broadcast_to(self.rot_lower, 3)
+            scale += (abs(turn) if command.rotation == "rotation_vector" else turn).tolist()
             offset += [0.0] * 3
         return {"action_scale": tuple(scale), "action_offset": tuple(offset)}
+
+
+def with_control_period(settings: Settings, controller: Any) -> Settings:
+    return replace(settings, control_period=settings.control_period or 1 / controller.control_freq)
 
 
 def step_program(
@@ -114,7 +122,9 @@ def step_program(
 ) -> tuple[StepProgram, Parameters]:
     """What a controller's ``set_action`` runs."""
     fields.check()
-    command = fields.command(bool(controller._normalize_action), settings.preset)
+    command = fields.command(bool(controller._normalize_action), settings)
+    anti_windup = settings.preset == "accurate" and command.relative and command.from_last_goal
+    settings = with_control_period(settings, controller)
     # Before b22, the many-environment path took its single step only for deltas from the
     # measured pose, and iterated otherwise. Its position modes left the orientation free.
     old_solver = release.is_before("3.0.0b22") and settings.preset == "maniskill_gpu"
@@ -129,10 +139,12 @@ def step_program(
         scaled=fields.alpha != 1,
         diagnose=True,
         report=True,
+        anti_windup=anti_windup,
+        features=Features.of(settings, chain),
     )
     eps = working_eps(DTYPE)
     parameters = program.parameters(settings, eps, fields.solver_type, float(fields.alpha))
     if not command.normalized:
         return program, parameters
-    scaling = fields.scaling(controller.action_space_low, controller.action_space_high)
+    scaling = fields.scaling(controller.action_space_low, controller.action_space_high, command)
     return program, {**parameters, **scaling}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -18,8 +19,8 @@ from ee_control.robot.urdf import read_urdf
 _SIMULATOR_ROUNDING = 5e-7
 
 
-def controlled_chain(articulation: Any, config: Any) -> Chain:
-    """The chain from the config's root link to its ``ee_link``.
+def controlled_chain(articulation: Any, config: Any, tips: Sequence[str] | None = None) -> Chain:
+    """The chain from the config's root link to ``tips``, by default its ``ee_link``.
 
     Its joints are ``config.joint_names`` in order, then the others that move the tip. Geometry
     is the simulator's; limits are the narrower of the simulator's and ``config.urdf_path``'s.
@@ -28,7 +29,7 @@ def controlled_chain(articulation: Any, config: Any) -> Chain:
     tree = read_tree(articulation)
     base = getattr(config, "root_link_name", None) or articulation.root.name
     # The default is 3.0.0b5's; later releases require the field.
-    tip = config.ee_link or articulation.joints_map[config.joint_names[-1]].child_link.name
+    tip = tips or config.ee_link or articulation.joints_map[config.joint_names[-1]].child_link.name
     chain = cut_chain(tree, tip, base)
     if not set(config.joint_names) & set(chain.joint_names):
         raise tree.error(

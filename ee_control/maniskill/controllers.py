@@ -3,54 +3,33 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, Callable
 
+import numpy as np
 import torch
 from mani_skill.agents.controllers import PDEEPosController, PDEEPoseController
 from mani_skill.agents.controllers.pd_joint_pos import PDJointPosController
+from mani_skill.utils.geometry import rotation_conversions
 from mani_skill.utils.structs import Pose
 from torch import Tensor
 
 from ee_control.backends.base import Kernel, working_eps
 from ee_control.backends.chooser import choose
 from ee_control.backends.fused.launch import as_next_input
-from ee_control.controller import Solution
-from ee_control.kinematics import Kinematics
 from ee_control.law.command import Command
+from ee_control.law.tuning import fitted_chain, tools_in_tips
 from ee_control.maniskill import release
-from ee_control.maniskill.actions import LiveFields, frame_of, step_program
+from ee_control.maniskill.actions import LiveFields, frame_of, step_program, with_control_period
 from ee_control.maniskill.articulation import controlled_chain
 from ee_control.maniskill.defaults import defaults_for
 from ee_control.maniskill.joints import DTYPE, as_rows, connect, write_columns
+from ee_control.maniskill.state import StatefulController
 from ee_control.tensors import Placement
 
 
-class _FromOutputs:
-    """An attribute that is made from the last step's outputs when it is first read.
-
-    Making them all would take longer than the step. It is None before the first step, and
-    assigning it holds until the next.
-    """
-
-    def __init__(self, make: Callable[[Sequence[Tensor]], Any]) -> None:
-        self._make = make
-
-    def __get__(self, controller: Any, owner: type | None = None) -> Any:
-        if controller is None:
-            return None
-        made = controller._from_outputs
-        if self not in made:
-            made[self] = None if controller._outputs is None else self._make(controller._outputs)
-        return made[self]
-
-    def __set__(self, controller: Any, value: Any) -> None:
-        controller._from_outputs[self] = value
-
-
-class EEPosController(PDEEPosController):
+class EEPosController(StatefulController):
     """Stock's position controller, with ee_control between the action and the drive targets.
 
     Attributes:
@@ -58,17 +37,9 @@ class EEPosController(PDEEPosController):
         diagnostics: The last step's ``Solution``, or None before the first step.
     """
 
-    diagnostics = _FromOutputs(lambda outputs: Solution(*(outputs[i] for i in range(6))))
-    _target_qpos = _FromOutputs(lambda outputs: outputs[0])
-    _target_pose = _FromOutputs(lambda outputs: Pose(raw_pose=outputs[6]))
-    _start_qpos = _FromOutputs(lambda outputs: outputs[7])
-
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        self._outputs: Sequence[Tensor] | None = None
-        self._from_outputs: dict[_FromOutputs, Any] = {}
         super().__init__(*args, **kwargs)
         self._placement = Placement(self.device, DTYPE)
-        self._defaults = defaults_for(self.scene)
         self._compile(self._live_fields())
 
     def _initialize_joints(self) -> None:
@@ -76,13 +47,27 @@ class EEPosController(PDEEPosController):
         PDJointPosController._initialize_joints(self)
         self.initial_qpos = None
         self._many_path = release.many_path(self.scene)
-        self._chain = controlled_chain(self.articulation, self.config)
-        self.ee_link = self.articulation.links_map[self._chain.tip]
+        self._defaults = defaults_for(self.scene)
+        settings = self._defaults.settings
+        chain = controlled_chain(self.articulation, self.config, settings.tips)
+        self._chain = fitted_chain(chain, settings)
+        self._tip_links = [self.articulation.links_map[name] for name in chain.tips]
+        self._tools_in_tips = []
+        if settings.tool_offset is not None:
+            tools = torch.tensor(tools_in_tips(chain, settings), dtype=DTYPE, device=self.device)
+            self._tools_in_tips = [Pose(tool.expand(self.scene.num_envs, 7)) for tool in tools]
+        self.ee_link = self._tip_links[0]
         self.ee_link_idx = self.articulation.links.index(self.ee_link)
         self.root_link = self.articulation.links_map[self._chain.base]
         active = [joint.name for joint in self.articulation.active_joints]
         columns = [active.index(name) for name in self._chain.joint_names]
         self._qpos_columns = torch.tensor(columns, device=self.device)
+
+    def _initialize_action_space(self) -> None:
+        super()._initialize_action_space()
+        one: Any = self.single_action_space
+        low, high = (np.tile(bound, len(self._tip_links)) for bound in (one.low, one.high))
+        self.single_action_space: Any = type(one)(low, high, dtype=one.dtype)
 
     @cached_property
     def kinematics(self) -> Any:
@@ -104,21 +89,19 @@ class EEPosController(PDEEPosController):
         )
         self._compiled_for = fields
         self._target_pose = self._target_pose  # As a tensor, which any backend can read.
-        self._action_shape = (self.scene.num_envs, self._program.command.width)
+        self._action_shape = (self.scene.num_envs, self._program.input_widths[1])
         self._kernels: dict[bool, Kernel] = {}
 
     def set_action(self, action: Any) -> None:
-        """Take a ``(num_envs, 3 or 6)`` action and set the arm's drive targets."""
+        """Take a ``(num_envs, 3 or 6 for each tip)`` action and set the arm's drive targets."""
         fields, device = self._live_fields(), self._placement.device
         if fields != self._compiled_for:
             self._compile(fields)
         inputs = [as_rows("The action", action, self._action_shape, device)]
         if fields.use_target and self._outputs is not None and not self._from_outputs:
             inputs.append(as_next_input(self._outputs, 6))
-        elif fields.use_target:
-            last_goal = self.ee_pose_at_base if self._target_pose is None else self._target_pose
-            shape = (self._action_shape[0], 7)
-            inputs.append(as_rows("target_pose", last_goal.raw_pose, shape, device))
+        else:
+            inputs += self._state_inputs()
         # The kernel sets the drive targets, unless something is to happen on their way there.
         interpolate = self.config.interpolate
         setter = getattr(self.set_drive_targets, "__func__", None)
@@ -148,32 +131,41 @@ class EEPosController(PDEEPosController):
             # ManiSkill hands the buffer to PhysX only once per control step.
             self.scene.px.gpu_apply_articulation_target_position()
 
-    def reset(self) -> None:
-        # Stock resets these in place, which would change diagnostics and states handed out before.
-        if self._target_qpos is not None:
-            self._start_qpos, self._target_qpos = self.qpos, self._target_qpos.clone()
-        if self._target_pose is not None:
-            self._target_pose = Pose(raw_pose=self._target_pose.raw_pose.clone())
-        super().reset()
-        if self.config.use_target and self._many_path and release.is_before("3.0.0b10"):
-            # These releases reset the controller before the link poses follow the new joints.
-            hand = self._forward_kinematics.pose(self._chain_qpos())
-            kept = self.get_state()["target_pose"]
-            self._target_pose = Pose(torch.where(self.scene._reset_mask[:, None], hand, kept))
+    @property
+    def ee_pos(self) -> Any:
+        return self.ee_pose.p
 
-    @cached_property
-    def _forward_kinematics(self) -> Kinematics:
-        return Kinematics(self._chain, "torch", self._placement.device)
+    @property
+    def ee_pose(self) -> Any:
+        """The tool in the world. With T tips, its ``raw_pose`` is ``(num_envs, T, 7)``."""
+        return self._of_each_tool(lambda in_world: in_world)
 
-    def _chain_qpos(self) -> Tensor:
-        """``(num_envs, N)``: the controlled joints, then the held ones."""
-        qpos: Tensor = self.articulation.get_qpos()
-        return qpos.index_select(1, self._qpos_columns)
+    @property
+    def ee_pose_at_base(self) -> Any:
+        world_in_base = self.root_link.pose.inv()
+        return self._of_each_tool(lambda in_world: world_in_base * in_world)
+
+    def _of_each_tool(self, express: Callable[[Any], Any]) -> Any:
+        poses = [link.pose for link in self._tip_links]
+        if self._tools_in_tips:
+            poses = [pose * tool for pose, tool in zip(poses, self._tools_in_tips)]
+        first, *others = map(express, poses)
+        return Pose(torch.stack([p.raw_pose for p in (first, *others)], 1)) if others else first
+
+    def _clip_and_scale_action(self, action: Tensor) -> Any:
+        scaled = super()._clip_and_scale_action(action)
+        if self._program.command.rotation == "rotation_vector":
+            scaled[:, 3:] = scaled[:, 3:].copysign(action[:, 3:])
+        return scaled
 
     def compute_target_pose(self, prev_ee_pose_at_base: Any, action: Tensor) -> Any:
         """The goal that ``set_action`` aims at, for an action that is already scaled."""
         if not self.config.use_delta and self._program.command.rotation == "held":
             return Pose.create_from_pq(action, prev_ee_pose_at_base.q)
+        if self._program.command.rotation == "rotation_vector":
+            turn = rotation_conversions.axis_angle_to_matrix(action[:, 3:])
+            angles = rotation_conversions.matrix_to_euler_angles(turn, "XYZ")
+            action = torch.cat([action[:, :3], angles], dim=1)
         renamed = copy.copy(self)
         renamed.config = copy.copy(self.config)
         renamed.config.frame = frame_of(self.config)
@@ -190,8 +182,10 @@ class EEPosController(PDEEPosController):
         @cached_property
         def _reach(self) -> Kernel:
             backend, settings = self._defaults
-            program = replace(self._program, command=Command("quaternion", relative=False))
+            reach = Command("quaternion", relative=False)
+            program = replace(self._program, command=reach, anti_windup=False)
             (bind,) = choose(backend, [program], self._placement.device, DTYPE)[1]
+            settings = with_control_period(settings, self)
             return bind(program.parameters(settings, working_eps(DTYPE), "pseudo_inverse"))
 
 

@@ -3,23 +3,30 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping
 from typing import Any, Callable
 
 import torch
 from mani_skill.agents.controllers.base_controller import DictController
 from mani_skill.envs.sapien_env import BaseEnv
+from torch import Tensor
 
+from ee_control.errors import InputError
 from ee_control.maniskill.controllers import EEPosController
+from ee_control.maniskill.resetting import RESETTING, mask_of, resetting
+
+_AFTER_RESET = "_ee_control_after_reset"
+Path = tuple[str, ...]
 
 
 def replacements() -> list[tuple[type, str, Any]]:
     """For ``hooks``. None of them changes anything for a robot whose arm is not ours."""
     wrappers: list[tuple[type, str, Callable[..., Any]]] = [
-        (BaseEnv, "reset", _reset_env),
+        (BaseEnv, "reset", _reset),
+        (BaseEnv, "get_state_dict", _get_state_dict),
+        (BaseEnv, "set_state_dict", _set_state_dict),
+        (BaseEnv, "set_state", _set_state),
         (DictController, "reset", _reset_parts),
-        (EEPosController, "reset", _reset_parts),
     ]
     return [(owner, name, _around(getattr(owner, name), ours)) for owner, name, ours in wrappers]
 
@@ -32,47 +39,103 @@ def _around(stock: Callable[..., Any], ours: Callable[..., Any]) -> Callable[...
     return method
 
 
-def parts_of(controller: Any) -> list[Any]:
-    return list(getattr(controller, "controllers", {"": controller}).values())
+def _parts(env: Any) -> Iterator[tuple[Path, Any]]:
+    """Each controller of the robots whose arm is ours, and its place in a state dict."""
+    agent = getattr(env, "agent", None)
+    for uid, each in getattr(agent, "agents_dict", {} if agent is None else {None: agent}).items():
+        parts = getattr(each.controller, "controllers", {None: each.controller})
+        if any(isinstance(part, EEPosController) for part in parts.values()):
+            for name, part in parts.items():
+                yield tuple(key for key in ("controller", uid, name) if key is not None), part
 
 
-def is_ours(controller: Any) -> bool:
-    return any(isinstance(part, EEPosController) for part in parts_of(controller))
-
-
-def _reset_env(stock: Any, env: Any, seed: Any = None, options: Any = None) -> Any:
-    """Stock has forgotten which environments it resets by the time it resets the controllers."""
-    if "env_idx" not in (options or {}):
-        return stock(env, seed=seed, options=options)
-    scene = env.scene
-    scene._ee_control_resetting = options["env_idx"]
+def _reset(stock: Any, env: Any, seed: Any = None, options: Any = None) -> Any:
+    scene = getattr(env, "scene", None)
+    if "env_idx" in (options or {}) and scene is not None:
+        setattr(scene, RESETTING, options["env_idx"])
+    setattr(env, _AFTER_RESET, [])
     try:
         return stock(env, seed=seed, options=options)
     finally:
-        del scene._ee_control_resetting
+        getattr(scene, "__dict__", {}).pop(RESETTING, None)
+        for part in vars(env).pop(_AFTER_RESET, ()):
+            part._restored_in_reset = None
 
 
 def _reset_parts(stock: Any, controller: Any) -> Any:
-    env_idx = getattr(controller.scene, "_ee_control_resetting", None)
-    if not is_ours(controller):
+    parts = controller.controllers.values()
+    if not any(isinstance(part, EEPosController) for part in parts):
         return stock(controller)
-    # Stock resets these in place. They may have been handed out, or be inference tensors.
-    for part in parts_of(controller):
-        for name in ("_start_qpos", "_target_qpos"):
-            if isinstance(getattr(part, name, None), torch.Tensor):
-                setattr(part, name, getattr(part, name).clone())
-    with only_in(controller.scene, env_idx):
+    with resetting(controller.scene, parts):
         return stock(controller)
 
 
-@contextmanager
-def only_in(scene: Any, env_idx: Any) -> Iterator[None]:
-    """Narrow the mask through which ManiSkill's controllers and setters write, unless None."""
-    before = scene._reset_mask
-    if env_idx is not None:
-        scene._reset_mask = torch.zeros_like(before)
-        scene._reset_mask[env_idx] = True
+def _state_of(part: Any) -> dict[str, Any]:
+    state: dict[str, Any] = (
+        part._saved_state() if isinstance(part, EEPosController) else part.get_state()
+    )
+    return state
+
+
+def _get_state_dict(stock: Any, env: Any) -> Any:
+    """Stock saves only what is observed, and before b22 nothing of the controller."""
+    state = stock(env)
+    for path, part in _parts(env):
+        if own := _state_of(part):
+            functools.reduce(lambda node, key: node.setdefault(key, {}), path, state).update(own)
+    return state
+
+
+def _set_state_dict(stock: Any, env: Any, state: Any, env_idx: Any = None) -> Any:
+    result = stock(env, state, env_idx)
+    _restore(env, state, env_idx)
+    return result
+
+
+def _restore(env: Any, state: Any, env_idx: Any) -> None:
+    for path, part in _parts(env):
+        saved = functools.reduce(lambda node, key: node.get(key, {}), path, state)
+        current, mask = _state_of(part), mask_of(env.scene, env_idx)
+        is_arm = isinstance(part, EEPosController)
+        if current and all(key in saved and isinstance(x, Tensor) for key, x in current.items()):
+            part.set_state({k: _merged(k, x, mask, saved[k]) for k, x in current.items()})
+            if is_arm and _AFTER_RESET in vars(env):
+                # As with the option reset_to_env_states. The reset that follows must not undo it.
+                part._restored_in_reset = mask
+                vars(env)[_AFTER_RESET].append(part)
+        elif current and is_arm and part.articulation.name in state.get("articulations", ()):
+            # The state is from another mode or release. The old goal would yank the arm back.
+            part._restart_goal(mask)
+
+
+def _merged(name: str, current: Tensor, mask: Tensor, saved: Any) -> Tensor:
+    rows, merged = torch.atleast_2d(torch.as_tensor(saved).to(current)).detach(), current.clone()
     try:
-        yield
-    finally:
-        scene._reset_mask = before
+        merged[mask] = rows
+    except RuntimeError:
+        raise InputError(
+            f"The controller's saved {name} has shape {tuple(rows.shape)}, but must have shape "
+            f"{tuple(current[mask].shape)}."
+        ) from None
+    return merged
+
+
+def _set_state(stock: Any, env: Any, state: Any, env_idx: Any = None) -> Any:
+    """The flat vector holds the controller's state too, where stock stops reading."""
+    result = stock(env, state, env_idx)
+    if any(_state_of(part) for _, part in _parts(env)):
+        unflattened, width = _unflattened(env.get_state_dict(), state, 0)
+        if width == state.shape[1]:
+            _restore(env, {"controller": unflattened["controller"]}, env_idx)
+    return result
+
+
+def _unflattened(like: Any, flat: Any, start: int) -> tuple[Any, int]:
+    """The columns of ``flat`` from ``start``, nested as ``like`` is, and where they end."""
+    if not isinstance(like, Mapping):
+        end = start + torch.atleast_1d(torch.as_tensor(like))[0].numel()
+        return flat[:, start:end], end
+    nested = {}
+    for key, value in like.items():
+        nested[key], start = _unflattened(value, flat, start)
+    return nested, start

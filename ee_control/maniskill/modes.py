@@ -30,7 +30,7 @@ _DRIVE_FIELDS = ("stiffness", "damping", "force_limit", "friction", "drive_mode"
 
 def add_ee_modes(
     agent_cls: type,
-    ee_link: str,
+    ee_link: str | Sequence[str],
     *,
     arm_joints: Sequence[str] | None = None,
     joint_mode: str = "pd_joint_pos",
@@ -43,28 +43,30 @@ def add_ee_modes(
 
     Args:
         agent_cls: A subclass of ManiSkill's ``BaseAgent``.
-        ee_link: The link to control.
-        arm_joints: The joints that move it. By default those above ``ee_link`` that
+        ee_link: The link to control, or a list of links to control together.
+        arm_joints: The joints that move. By default those above ``ee_link`` that
             ``joint_mode`` controls by position; if it has a part "arm", only that part's.
         joint_mode: The mode that gives the gains, and the controllers of all other joints.
         max_translation, max_rotation: Metres and radians for a delta action of 1.
     """
     if not (isinstance(agent_cls, type) and issubclass(agent_cls, BaseAgent)):
         raise InputError(f"agent_cls must be a subclass of BaseAgent, not {agent_cls!r}.")
-    for name, text in (("ee_link", ee_link), ("joint_mode", joint_mode)):
-        if not isinstance(text, str):
-            raise InputError(f"{name} must be a name, not {text!r}.")
+    if not (isinstance(ee_link, str) or _are_names(ee_link)):
+        raise InputError(f"ee_link must be a name or a list of distinct names, not {ee_link!r}.")
+    if not isinstance(joint_mode, str):
+        raise InputError(f"joint_mode must be a name, not {joint_mode!r}.")
     for name, size in (("max_translation", max_translation), ("max_rotation", max_rotation)):
         if not (isinstance(size, numbers.Real) and 0 < float(size) < math.inf):
             raise InputError(f"{name} must be a positive number, not {size!r}.")
-    if arm_joints is not None and not (
-        isinstance(arm_joints, (list, tuple))
-        and all(isinstance(name, str) for name in arm_joints)
-        and 0 < len(set(arm_joints)) == len(arm_joints)
-    ):
+    if arm_joints is not None and not _are_names(arm_joints):
         raise InputError(f"arm_joints must be a list of distinct joint names, not {arm_joints!r}.")
     arm = _Arm(ee_link, tuple(arm_joints or ()), joint_mode, max_translation, max_rotation)
     setattr(agent_cls, _CONFIGS, _WithModes(agent_cls, arm, bundled=False))
+
+
+def _are_names(given: Any) -> bool:
+    is_list = isinstance(given, (list, tuple)) and all(isinstance(name, str) for name in given)
+    return is_list and 0 < len(set(given)) == len(given)
 
 
 def add_to_bundled_arms() -> None:
@@ -89,7 +91,7 @@ _bundled: list[type] = []
 
 @dataclass(frozen=True)
 class _Arm:
-    ee_link: str
+    ee_link: str | Sequence[str]
     joints: tuple[str, ...] = ()
     joint_mode: str = "pd_joint_pos"
     max_translation: float = 0.1
@@ -157,7 +159,11 @@ def _modes(agent: Any, own: dict[str, Any], arm: _Arm) -> dict[str, dict[str, An
 def _arm_joints(
     agent: Any, arm: _Arm, called_arm: Sequence[str], by_position: dict[str, Any]
 ) -> list[str]:
-    above = [edge.joint for edge in read_tree(agent.robot).path_from_root(arm.ee_link, "ee")]
+    tree, links = (
+        read_tree(agent.robot),
+        [arm.ee_link] if isinstance(arm.ee_link, str) else arm.ee_link,
+    )
+    above = dict.fromkeys(edge.joint for link in links for edge in tree.path_from_root(link, "ee"))
     choices = [name for name in above if name in by_position]
     if not choices:
         raise InputError(

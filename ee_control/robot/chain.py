@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ee_control.robot.mjcf import read_mjcf
-from ee_control.robot.tree import Edge, Floats, Tree
+from ee_control.robot.tree import Edge, Floats, Tree, pose_matrix
 from ee_control.robot.urdf import read_urdf
 
 Transform = tuple[tuple[float, ...], ...]
@@ -30,14 +30,23 @@ class Segment(NamedTuple):
     offset: float
 
 
+class Branch(NamedTuple):
+    """The way from the base to one tip."""
+
+    tip: str
+    segments: tuple[Segment, ...]
+    tip_in_last_joint: Transform
+
+
 @dataclass(frozen=True)
 class Chain:
     """The kinematic chain from a base link to a tip link, by ``from_urdf`` or ``from_mjcf``.
 
     Attributes:
-        base, tip: The names of the two links.
-        joint_names: The N independent joints from base to tip. A mimic joint is replaced by the
-            joint that drives it.
+        base, tip: The names of the two links. With several tips, ``tip`` is the first.
+        tips: The names of all T tips.
+        joint_names: The N independent joints from base to tip, then those that the next tip adds.
+            A mimic joint is replaced by the joint that drives it.
         lower, upper: Their limits in radians or metres, infinite where there is none.
         max_velocity: Their speed limits in rad/s or m/s, infinite where none is stated.
     """
@@ -50,18 +59,36 @@ class Chain:
     _segments: tuple[Segment, ...] = field(repr=False)
     _tip_in_last_joint: Transform = field(repr=False)
     max_velocity: tuple[float, ...] = ()
+    _other_branches: tuple[Branch, ...] = field(default=(), repr=False)
 
     def __post_init__(self) -> None:
         if not self.max_velocity:
             object.__setattr__(self, "max_velocity", (math.inf,) * len(self.joint_names))
 
+    @property
+    def tips(self) -> tuple[str, ...]:
+        return tuple(branch.tip for branch in self._branches)
+
+    @property
+    def _branches(self) -> tuple[Branch, ...]:
+        return (Branch(self.tip, self._segments, self._tip_in_last_joint), *self._other_branches)
+
+    @property
+    def _tip_axis(self) -> tuple[int, ...]:
+        """What comes after the batch in the shape of anything that each tip has."""
+        return (len(self._branches),) if self._other_branches else ()
+
     @classmethod
-    def from_urdf(cls, path: str | os.PathLike[str], tip: str, base: str | None = None) -> Chain:
-        """Read the chain from ``base`` (any link; by default the root) to ``tip``."""
+    def from_urdf(
+        cls, path: str | os.PathLike[str], tip: str | Sequence[str], base: str | None = None
+    ) -> Chain:
+        """Read the chain from ``base`` (any link; by default the root) to one tip or several."""
         return cut_chain(read_urdf(path), tip, base)
 
     @classmethod
-    def from_mjcf(cls, path: str | os.PathLike[str], tip: str, base: str | None = None) -> Chain:
+    def from_mjcf(
+        cls, path: str | os.PathLike[str], tip: str | Sequence[str], base: str | None = None
+    ) -> Chain:
         """Read the chain between two bodies or sites, with MuJoCo.
 
         ``base`` is by default the world, or the body above ``tip`` that has a free joint.
@@ -69,13 +96,33 @@ class Chain:
         return cut_chain(read_mjcf(path), tip, base)
 
 
-@np.errstate(over="ignore", invalid="ignore")
-def cut_chain(tree: Tree, tip: str, base: str | None) -> Chain:
-    base, route = _route(tree, tip, base)
+def cut_chain(tree: Tree, tip: str | Sequence[str], base: str | None) -> Chain:
+    tips: Sequence[Any] = tip if isinstance(tip, (list, tuple)) else [tip]
+    if not 0 < len(set(map(repr, tips))) == len(tips):
+        raise tree.error(f"tip must be a link's name or a list of distinct ones, not {tip!r}.")
+    base = _route(tree, tips[0], base)[0]
     names: list[str] = []
+    first, *others = (_cut_branch(tree, name, base, names) for name in tips)
+    drivers = [tree.read_joint(name) for name in names]
+    return Chain(
+        base,
+        first.tip,
+        tuple(names),
+        tuple(joint.lower for joint in drivers),
+        tuple(joint.upper for joint in drivers),
+        first.segments,
+        first.tip_in_last_joint,
+        tuple(joint.max_velocity for joint in drivers),
+        tuple(others),
+    )
+
+
+@np.errstate(over="ignore", invalid="ignore")
+def _cut_branch(tree: Tree, tip: str, base: str, names: list[str]) -> Branch:
+    """Adds the independent joints that ``names`` lacks to it."""
     segments = []
     since_last_joint: Any = np.eye(4)
-    for edge, downward in route:
+    for edge, downward in _route(tree, tip, base)[1]:
         joint = tree.read_joint(edge.joint)
         if downward:
             since_last_joint = since_last_joint @ joint.child_in_parent
@@ -102,17 +149,7 @@ def cut_chain(tree: Tree, tip: str, base: str | None) -> Chain:
             raise tree.error(f"Joint {edge.joint!r}: its origin, axis or mimic is not finite.")
     if not segments:
         raise tree.error(f"No moving joint lies between base {base!r} and tip {tip!r}.")
-    drivers = [tree.read_joint(name) for name in names]
-    return Chain(
-        base,
-        tip,
-        tuple(names),
-        tuple(joint.lower for joint in drivers),
-        tuple(joint.upper for joint in drivers),
-        tuple(segments),
-        _frozen(since_last_joint),
-        tuple(joint.max_velocity for joint in drivers),
-    )
+    return Branch(tip, tuple(segments), _frozen(since_last_joint))
 
 
 def with_joints(chain: Chain, limits: Mapping[str, tuple[float, float]]) -> Chain:
@@ -122,14 +159,35 @@ def with_joints(chain: Chain, limits: Mapping[str, tuple[float, float]]) -> Chai
     """
     names = tuple(limits)
     lower, upper = zip(*limits.values())
-    segments = tuple(
-        segment._replace(driver=names.index(chain.joint_names[segment.driver]))
-        for segment in chain._segments
-    )
+
+    def renumbered(segment: Segment) -> Segment:
+        return segment._replace(driver=names.index(chain.joint_names[segment.driver]))
+
+    branches = [b._replace(segments=tuple(map(renumbered, b.segments))) for b in chain._branches]
     stated = dict(zip(chain.joint_names, chain.max_velocity))
     speeds = tuple(stated.get(name, math.inf) for name in names)
+    chain = replace(chain, joint_names=names, lower=lower, upper=upper, max_velocity=speeds)
+    return _with_branches(chain, branches)
+
+
+def with_tips(chain: Chain, tips: Sequence[str]) -> Chain:
+    """The same joints, with only these of the chain's tips, in this order."""
+    return _with_branches(chain, [chain._branches[chain.tips.index(name)] for name in tips])
+
+
+def with_tools(chain: Chain, tools_in_tips: Floats) -> Chain:
+    """Each tip moved by its row of ``(T, 7)``: metres, then a unit wxyz quaternion."""
+    branches = []
+    for branch, tool in zip(chain._branches, tools_in_tips):
+        moved = branch.tip_in_last_joint @ pose_matrix(tool[:3], tool[3:])
+        branches.append(branch._replace(tip_in_last_joint=_frozen(moved)))
+    return _with_branches(chain, branches)
+
+
+def _with_branches(chain: Chain, branches: Sequence[Branch]) -> Chain:
+    (tip, segments, in_last_joint), others = branches[0], tuple(branches[1:])
     return replace(
-        chain, joint_names=names, lower=lower, upper=upper, _segments=segments, max_velocity=speeds
+        chain, tip=tip, _segments=segments, _tip_in_last_joint=in_last_joint, _other_branches=others
     )
 
 

@@ -10,7 +10,16 @@ from typing import Any
 import numpy as np
 
 from ee_control.errors import RobotError, SimulatorImportError
-from ee_control.robot.tree import Edge, Floats, Joint, Mimic, Tree, check_count, read_file
+from ee_control.robot.tree import (
+    Edge,
+    Floats,
+    Joint,
+    Mimic,
+    Tree,
+    check_count,
+    pose_matrix,
+    read_file,
+)
 
 _ADVICE = 'Install ee_control with its "mjcf" extra, or: pip install "mujoco>=3.3.7".'
 # Whatever refers to something comes before it.
@@ -36,7 +45,7 @@ def read_mjcf(path: str | os.PathLike[str]) -> Tree:
 
     for body, name in list(enumerate(bodies))[1:]:
         parent = bodies[model.body_parentid[body]]
-        in_parent = _transform(model.body_pos[body], model.body_quat[body])
+        in_parent = pose_matrix(model.body_pos[body], model.body_quat[body])
         first, count = model.body_jntadr[body], model.body_jntnum[body]
         if count == 0:
             add(Edge(f"mount of {name}", parent, name), in_parent)
@@ -50,7 +59,7 @@ def read_mjcf(path: str | os.PathLike[str]) -> Tree:
         if name := model.site(site).name:
             name = f"site:{name}" if name in body_names else name
             links.append(name)
-            in_body = _transform(model.site_pos[site], model.site_quat[site])
+            in_body = pose_matrix(model.site_pos[site], model.site_quat[site])
             add(Edge(f"mount of {name}", bodies[model.site_bodyid[site]], name), in_body)
 
     @cache
@@ -130,8 +139,8 @@ def _joint(model: Any, joint: int, child_in_parent: Floats, names: list[str]) ->
 
     def moved_by(distance: float) -> Floats:
         if joint_type == _SLIDE:
-            return child_in_parent @ _transform(distance * axis, (1, 0, 0, 0))
-        turn = _transform(pivot, (np.cos(distance / 2), *(np.sin(distance / 2) * axis)))
+            return child_in_parent @ pose_matrix(distance * axis, (1, 0, 0, 0))
+        turn = pose_matrix(pivot, (np.cos(distance / 2), *(np.sin(distance / 2) * axis)))
         turn[:3, 3] -= turn[:3, :3] @ pivot
         return child_in_parent @ turn
 
@@ -162,12 +171,3 @@ def _joint(model: Any, joint: int, child_in_parent: Floats, names: list[str]) ->
         mimic,
         tuple(pivot.tolist()),
     )
-
-
-def _transform(position: Any, quaternion_wxyz: Any) -> Floats:
-    w, *xyz = quaternion_wxyz
-    skew = np.cross(np.eye(3), xyz)
-    transform = np.eye(4)
-    transform[:3, :3] += 2 * (w * skew + skew @ skew)
-    transform[:3, 3] = position
-    return transform

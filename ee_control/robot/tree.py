@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Callable, Literal, NamedTuple
+from typing import Any, Callable, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -124,6 +124,15 @@ class Tree:
     @cached_property
     def _joint_names(self) -> Collection[str]:
         return dict.fromkeys(edge.joint for edge in self.edges)
+
+
+def pose_matrix(position: Any, quaternion_wxyz: Any) -> Floats:
+    w, *xyz = quaternion_wxyz
+    skew = np.cross(np.eye(3), xyz)
+    transform = np.eye(4)
+    transform[:3, :3] += 2 * (w * skew + skew @ skew)
+    transform[:3, 3] = position
+    return transform
 
 
 def read_file(path: str | os.PathLike[str], kind: str) -> tuple[str, bytes]:

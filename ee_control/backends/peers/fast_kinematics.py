@@ -22,7 +22,7 @@ from ee_control.errors import BackendError
 from ee_control.isolation import Failed, call_in_subprocess
 from ee_control.law.kinematics import Pose
 from ee_control.law.program import Program
-from ee_control.robot.chain import Chain
+from ee_control.robot.chain import Branch
 
 _DEVICE = "cuda:0"  # The only one that it knows.
 _lock = threading.Lock()  # Each of its models has one output buffer.
@@ -36,12 +36,12 @@ def reasons_not_to_run(device: torch.device, dtype: torch.dtype) -> list[str]:
 
 
 def compile_program(program: Program, device: torch.device, dtype: torch.dtype) -> Compiled:
-    return shared.compile_with(lambda chain: _load(chain, device), program, device)
+    return shared.compile_with(lambda branch: _load(branch, device), program, device)
 
 
-def _load(chain: Chain, device: torch.device) -> shared.Evaluate:
-    urdf = shared.plain_urdf(chain)
-    problem = _trial_problem(urdf, len(chain._segments), str(device))
+def _load(branch: Branch, device: torch.device) -> shared.Evaluate:
+    urdf = shared.plain_urdf(branch)
+    problem = _trial_problem(urdf, len(branch.segments), str(device))
     if problem:
         raise BackendError(f"It failed a trial in a subprocess ({problem}). Use another backend.")
 

@@ -13,7 +13,7 @@ from ee_control.backends.peers import shared
 from ee_control.backends.versions import package_reasons
 from ee_control.law.kinematics import Pose
 from ee_control.law.program import Program
-from ee_control.robot.chain import Chain
+from ee_control.robot.chain import Branch
 
 
 def reasons_not_to_run(device: torch.device, dtype: torch.dtype) -> list[str]:
@@ -21,13 +21,13 @@ def reasons_not_to_run(device: torch.device, dtype: torch.dtype) -> list[str]:
 
 
 def compile_program(program: Program, device: torch.device, dtype: torch.dtype) -> Compiled:
-    return shared.compile_with(lambda chain: _load(chain, device), program, device)
+    return shared.compile_with(lambda branch: _load(branch, device), program, device)
 
 
-def _load(chain: Chain, device: torch.device) -> shared.Evaluate:
+def _load(branch: Branch, device: torch.device) -> shared.Evaluate:
     import pytorch_kinematics
 
-    urdf = shared.plain_urdf(chain)
+    urdf = shared.plain_urdf(branch)
     with outside_transforms():
         serial = pytorch_kinematics.build_serial_chain_from_urdf(urdf, shared.TIP_LINK)
         serial = serial.to(device=device)

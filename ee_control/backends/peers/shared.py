@@ -14,7 +14,7 @@ from ee_control.backends import eager
 from ee_control.backends.base import Compiled
 from ee_control.law.kinematics import Model, Pose
 from ee_control.law.program import Program
-from ee_control.robot.chain import Chain, Transform
+from ee_control.robot.chain import Branch, Transform
 
 TIP_LINK = "tip"
 
@@ -30,12 +30,12 @@ def dtype_reasons(dtype: torch.dtype) -> list[str]:
 
 
 def compile_with(
-    load: Callable[[Chain], Evaluate], program: Program, device: torch.device
+    load: Callable[[Branch], Evaluate], program: Program, device: torch.device
 ) -> Compiled:
     class PeerModel(Model):
-        def __init__(self, xp: Arrays, chain: Chain) -> None:
-            super().__init__(xp, chain)
-            self._peer = load(chain)
+        def __init__(self, xp: Arrays, branch: Branch, joints: int) -> None:
+            super().__init__(xp, branch, joints)
+            self._peer = load(branch)
 
         def pose(self, q: Array) -> Pose:
             return self.evaluate(q)[0]
@@ -47,12 +47,12 @@ def compile_with(
     return eager.compile_program(program, device, torch.float32, PeerModel)
 
 
-def plain_urdf(chain: Chain) -> str:
-    """The chain's S moving joints as independent ones, from the root to ``TIP_LINK``.
+def plain_urdf(branch: Branch) -> str:
+    """The branch's S moving joints as independent ones, from the root to ``TIP_LINK``.
 
     Every name is made here, so none of the user's text needs escaping.
     """
-    count = len(chain._segments)
+    count = len(branch.segments)
     links = [*(f"link{index}" for index in range(count + 1)), TIP_LINK]
     parts = [f'<link name="{link}"/>' for link in links]
 
@@ -62,13 +62,13 @@ def plain_urdf(chain: Chain) -> str:
             f'<child link="{links[index + 1]}"/>{_origin(placement)}{motion}</joint>'
         )
 
-    for index, segment in enumerate(chain._segments):
+    for index, segment in enumerate(branch.segments):
         # Never "continuous", which fast_kinematics does not move. Neither package reads limits.
         kind = "prismatic" if segment.prismatic else "revolute"
         limit = '<limit lower="-1" upper="1" effort="1" velocity="1"/>'
         axis = f'<axis xyz="{_words(*segment.axis_in_joint)}"/>'
         add_joint(index, kind, segment.joint_in_previous, axis + limit)
-    add_joint(count, "fixed", chain._tip_in_last_joint)
+    add_joint(count, "fixed", branch.tip_in_last_joint)
     return f'<robot name="chain">{"".join(parts)}</robot>'
 
 

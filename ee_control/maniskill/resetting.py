@@ -1,0 +1,38 @@
+"""Reset or restore controllers in some environments, and leave the others exactly as they are."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+RESETTING = "_ee_control_resetting"
+"""A scene's attribute for the ``env_idx`` of the partial reset that is under way."""
+
+
+def mask_of(scene: Any, env_idx: Any) -> Tensor:
+    """``(num_envs,)``. None means the environments that ManiSkill's setters write to now."""
+    mask: Tensor = scene._reset_mask
+    if env_idx is not None:
+        mask = torch.zeros_like(mask)
+        mask[env_idx] = True
+    return mask
+
+
+@contextmanager
+def resetting(scene: Any, parts: Iterable[Any]) -> Iterator[None]:
+    """Stock has widened its mask to all environments by the time that it resets controllers."""
+    # It resets these in place. They may have been handed out, or be inference tensors.
+    for part in parts:
+        for name in ("_start_qpos", "_target_qpos"):
+            if isinstance(getattr(part, name, None), Tensor):
+                setattr(part, name, getattr(part, name).clone())
+    before = scene._reset_mask
+    scene._reset_mask = mask_of(scene, getattr(scene, RESETTING, None))
+    try:
+        yield
+    finally:
+        scene._reset_mask = before
