@@ -5,7 +5,16 @@ The names in ``__all__`` here and in ``ee_control.maniskill`` are the public API
 
 from ee_control.controller import Controller, Solution
 from ee_control.errors import EEControlError, FallbackWarning
+from ee_control.ik import solve_ik
 from ee_control.kinematics import Kinematics
 from ee_control.robot.chain import Chain
 
-__all__ = ["Chain", "Controller", "EEControlError", "FallbackWarning", "Kinematics", "Solution"]
+__all__ = [
+    "Chain",
+    "Controller",
+    "EEControlError",
+    "FallbackWarning",
+    "Kinematics",
+    "Solution",
+    "solve_ik",
+]

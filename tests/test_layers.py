@@ -12,7 +12,7 @@ import ee_control
 PACKAGE = Path(ee_control.__file__).parent
 LAYERS = [
     *("errors", "isolation", "arrays", "rotations", "robot", "law", "backends", "tensors"),
-    *("kinematics", "controller", "__init__", "maniskill", "cli", "__main__"),
+    *("kinematics", "controller", "ik", "__init__", "maniskill", "cli", "__main__"),
 ]
 
 

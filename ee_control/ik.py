@@ -1,0 +1,169 @@
+"""The public ``solve_ik``: the controller's local search, from many starts."""
+
+from __future__ import annotations
+
+import json
+import math
+import numbers
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ee_control.controller import Controller, Solution
+from ee_control.errors import InputError
+from ee_control.law.settings import parse_settings
+from ee_control.robot.chain import Chain
+from ee_control.tensors import joints_argument
+
+_OF_ONE_STEP = ("preset", "max_joint_step", "max_joint_velocity", "control_period", "rest_posture")
+_DEFAULTS = {"max_joint_step": math.inf, "max_iterations": 30}
+_ROWS_PER_CALL = 2**18
+# Fewer rows than this leave a processor idle, so they take several starts at once.
+_BUSY_ROWS = {"cpu": 2**8, "cuda": 2**15}
+_APPROACHES = (1.0, 1.0, 0.5, 0.5, 0.5, 0.25, 0.25, 0.1)
+
+
+def solve_ik(
+    chain: Chain,
+    pose: Tensor,
+    *,
+    seed: int = 0,
+    q: Tensor | None = None,
+    starts: int = 128,
+    backend: str = "auto",
+    **settings: Any,
+) -> Solution:
+    """Joints within the limits that put the tip at ``pose``, wherever they are.
+
+    Args:
+        chain: The joints to solve for.
+        pose: ``(..., 7)``, or ``(..., T, 7)`` for T tips. It sets the device and dtype.
+        seed: Chooses the random starts. They are the same for every row.
+        q: ``(..., N)``. If given, the answer is the one nearest to it of those found.
+        starts: The most starts for a row. Without ``q``, a row stops at its first answer.
+        backend, settings: As for ``Controller``, less those that shape a single step.
+
+    Returns:
+        A row that no start reaches is not ``converged``, and holds the nearest answer.
+    """
+    joints_argument(chain)
+    for name, value, least in (("seed", seed, 0), ("starts", starts, 1)):
+        if isinstance(value, bool) or not isinstance(value, numbers.Integral) or value < least:
+            raise InputError(f"{name} must be a whole number from {least} up, not {value!r}.")
+    if not isinstance(pose, Tensor):
+        raise InputError(f"pose must be a torch.Tensor, not {type(pose).__name__}.")
+    for name in settings.keys() & _OF_ONE_STEP:
+        raise InputError(f"The setting {name} shapes one step, so solve_ik does not take it.")
+    parsed = parse_settings({**_DEFAULTS, **settings})
+    as_text = json.dumps({name: getattr(parsed, name) for name in (*_DEFAULTS, *settings)})
+    dtype = torch.promote_types(pose.dtype, torch.float32)
+    controller = _controller(chain, backend, pose.device, dtype, as_text)
+
+    tips = len(parsed.tips or chain.tips)
+    weight = parsed.rotation_weight_for(len(chain.joint_names), tips)
+    if parsed.rotation_weight is None and len(chain.joint_names) < 6 * tips:
+        weight = 1e-4  # Among starts, position wins outright.
+    table = torch.tensor(_starts(chain, int(seed), int(starts)), dtype=dtype, device=pose.device)
+    with torch.no_grad():
+        # This call also checks and broadcasts the arguments.
+        first = controller.solve(table[0] if q is None else q, pose)
+        batch, width = first.invalid.shape, table.shape[1]
+        poses = pose.expand(*first.position_error.shape, 7).reshape(batch.numel(), 7 * tips)
+        near = None if q is None else q.to(dtype).expand_as(first.q).reshape(-1, width)
+        search = _Search(controller, chain, poses, near, weight, first)
+        search.try_all(table[1:] if q is None else table[: len(table) - 1])
+        if near is not None:
+            search.approach(near)
+    # From the answer itself, so that it carries the gradient of a local solve.
+    return controller.solve(search.q.reshape(*batch, width), pose)
+
+
+@lru_cache(maxsize=16)
+def _controller(
+    chain: Chain, backend: str, device: torch.device, dtype: torch.dtype, settings: str
+) -> Controller:
+    return Controller(chain, backend, device, dtype, **json.loads(settings))
+
+
+def _starts(chain: Chain, seed: int, count: int) -> Any:
+    """``(count, N)``, uniform in the limits; an unlimited side ends one turn from the other."""
+    lower, upper = np.array(chain.lower), np.array(chain.upper)
+    lower = np.where(np.isfinite(lower), lower, np.minimum(upper - math.tau, -math.pi))
+    upper = np.where(np.isfinite(upper), upper, lower + math.tau)
+    return np.random.default_rng(seed).uniform(lower, upper, (count, len(lower)))
+
+
+class _Search:
+    """Each row's best joints so far. Any answer beats any miss, and the earlier of equals wins."""
+
+    def __init__(
+        self,
+        controller: Controller,
+        chain: Chain,
+        poses: Tensor,
+        near: Tensor | None,
+        rotation_weight: float,
+        first: Solution,
+    ) -> None:
+        self._controller, self._poses, self._near = controller, poses, near
+        self._rotation_weight, rows = rotation_weight, len(poses)
+        self._pose_shape = (*first.position_error.shape[first.invalid.ndim :], 7)
+        self._lower, self._upper = first.q.new_tensor([chain.lower, chain.upper])
+        self._is_periodic = torch.tensor(_periodic(chain), device=poses.device)
+        self._valid = (~first.invalid).reshape(rows).nonzero()[:, 0]
+        self.q = first.q.reshape(rows, len(chain.joint_names)).clone()
+        self._miss, self._way = first.q.new_full((2, rows), math.inf)
+        self._try(self._valid, self.q[self._valid, None])
+
+    def try_all(self, starts: Tensor) -> None:
+        rows, busy = self._valid, _BUSY_ROWS.get(starts.device.type, _ROWS_PER_CALL)
+        while len(starts):
+            if self._near is None:
+                rows = rows[self._miss[rows] > 0]
+            if len(rows) == 0:
+                return
+            count = max(1, (busy if self._near is None else _ROWS_PER_CALL) // len(rows))
+            self._try(rows, starts[:count].expand(len(rows), -1, -1))
+            starts = starts[count:]
+
+    def approach(self, near: Tensor) -> None:
+        """Slide along a redundant arm's answers, by solving again from points nearer to ``q``."""
+        rows = self._valid[self._miss[self._valid] == 0]
+        for share in _APPROACHES:
+            self._try(rows, torch.lerp(self.q[rows], near[rows], share)[:, None])
+
+    def _try(self, rows: Tensor, starts: Tensor) -> None:
+        """``starts`` is ``(rows, K, N)``."""
+        found = self._controller.solve(
+            starts, self._poses[rows].reshape(len(rows), 1, *self._pose_shape)
+        )
+        q, miss = found.q, found.position_error + self._rotation_weight * found.rotation_error
+        miss = (miss if miss.ndim == 2 else miss.sum(2)).masked_fill(found.converged, 0)
+        way = torch.zeros_like(miss)
+        if self._near is not None:
+            q = self._turned_toward(q, self._near[rows, None])
+            way = (q - self._near[rows, None]).norm(dim=2)
+        least = miss.amin(1, keepdim=True)
+        way, best = way.masked_fill(miss > least, math.inf).min(1)
+        least, known = least[:, 0], self._miss[rows]
+        better = (least < known) | ((least == known) & (way < self._way[rows]))
+        chosen = q[torch.arange(len(rows), device=rows.device), best]
+        rows = rows[better]
+        self.q[rows], self._miss[rows], self._way[rows] = chosen[better], least[better], way[better]
+
+    def _turned_toward(self, q: Tensor, near: Tensor) -> Tensor:
+        """The same pose by whole turns of the joints that allow them."""
+        turns = ((near - q) / math.tau).round()
+        turns = turns.clamp(
+            ((self._lower - q) / math.tau).ceil(), ((self._upper - q) / math.tau).floor()
+        )
+        return q + math.tau * turns * self._is_periodic
+
+
+def _periodic(chain: Chain) -> list[bool]:
+    segments = [segment for branch in chain._branches for segment in branch.segments]
+    broken = {s.driver for s in segments if s.prismatic or s.multiplier != round(s.multiplier)}
+    return [joint not in broken for joint in range(len(chain.joint_names))]

@@ -1,0 +1,113 @@
+import math
+
+import numpy as np
+import pytest
+import torch
+from scipy.optimize import minimize
+
+from ee_control import Chain, EEControlError, Kinematics, solve_ik
+from tests.support import robots
+from tests.support.reference import Reference, as_array, join_pose
+
+ARMS = {
+    "panda": lambda: (robots.PANDA_URDF, "panda_hand_tcp"),
+    "ur5": lambda: (robots.example_urdf("ur_description/urdf/ur5_robot.urdf"), "tool0"),
+    "xarm7": lambda: (robots.example_urdf("xarm_description/urdf/xarm7.urdf"), "link_eef"),
+}
+
+
+def load(name):
+    path, tip = ARMS[name]()
+    if not path.exists():
+        pytest.skip(f"this example-robot-data has no {path.name}")
+    chain = Chain.from_urdf(path, tip)
+    return chain, Reference(path, chain)
+
+
+def assert_within_limits(chain, q):
+    assert torch.equal(q.cpu(), q.cpu().clamp(*robots.limits(chain, q.dtype)))
+
+
+@pytest.mark.parametrize("name", ARMS)
+def test_reaches_999_in_1000_random_poses(name, device):
+    chain, reference = load(name)
+    goal = reference.pose(robots.anywhere(chain, 10_000))
+    solution = solve_ik(chain, join_pose(goal).to(device))
+    position_error, rotation_error = reference.errors(solution.q, goal)
+    assert ((position_error < 1e-3) & (rotation_error < np.radians(0.1))).mean() >= 0.999
+    assert solution.converged.float().mean() >= 0.999
+    assert_within_limits(chain, solution.q)
+
+
+def test_the_seed_alone_decides_a_rows_answer(panda):
+    pose = Kinematics(panda).pose(robots.anywhere(panda, 600))
+    together = solve_ik(panda, pose, seed=3).q
+    assert torch.equal(
+        solve_ik(panda, pose[:40].view(4, 10, 7), seed=3).q.view(40, 7), together[:40]
+    )
+    assert (solve_ik(panda, pose, seed=4).q - together).abs().amax(1).median() > 0.1
+
+
+def test_an_unreachable_pose_is_flagged_with_the_nearest_answer(panda):
+    reference, position = Reference(robots.PANDA_URDF, panda), np.array([1.5, -0.4, 0.8])
+    pose = torch.tensor([*position, 1, 0, 0, 0]).float()
+    solution = solve_ik(panda, pose, axis_weights=(1, 1, 1, 0, 0, 0))
+    assert not solution.converged
+
+    def miss(q):
+        return np.linalg.norm(reference.pose(q[None])[0] - position)
+
+    bounds = list(zip(panda.lower, panda.upper))
+    nearest = min(minimize(miss, q, bounds=bounds).fun for q in as_array(robots.anywhere(panda, 4)))
+    assert miss(as_array(solution.q)) < nearest + 1e-3
+    assert solution.position_error == pytest.approx(miss(as_array(solution.q)), abs=1e-5)
+
+
+@pytest.mark.parametrize("name", ["panda", "ur5"])
+def test_the_answer_is_the_nearest_to_q(name):
+    chain, reference = load(name)
+    known = robots.anywhere(chain, 200)
+    q, pose = known + 0.5 * torch.randn_like(known), join_pose(reference.pose(known))
+    solution = solve_ik(chain, pose, q=q)
+    assert solution.converged.all()
+    assert reference.errors(solution.q, reference.pose(known))[0].max() < 1e-4
+    assert_within_limits(chain, solution.q)
+    # The joints that made the pose are an answer too.
+    assert ((solution.q - q).norm(dim=1) < (known - q).norm(dim=1) + 0.01).float().mean() >= 0.99
+
+
+def test_bad_rows_and_odd_shapes(panda, backend):
+    pose = Kinematics(panda, backend).pose(robots.near_rest(3))
+    pose[1, 2] = math.nan
+    solution = solve_ik(panda, pose, backend=backend, q=robots.PANDA_REST, starts=2)
+    assert solution.invalid.tolist() == [False, True, False]
+    assert solution.converged.tolist() == [True, False, True]
+    assert torch.equal(solution.q[1], robots.PANDA_REST)
+    for batch in ((), (0,), (2, 0)):
+        assert solve_ik(panda, pose[0].expand(*batch, 7), backend=backend).q.shape == (*batch, 7)
+
+
+def test_the_answer_has_the_gradient_of_a_local_solve(panda):
+    kinematics = Kinematics(panda, "torch", dtype=torch.float64)
+    pose = kinematics.pose(robots.near_rest(1)[0].double())
+    moved = torch.autograd.functional.jacobian(
+        lambda pose: kinematics.pose(solve_ik(panda, pose, backend="torch").q), pose
+    )
+    assert torch.allclose(moved[:3, :3], torch.eye(3).double(), atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ({"starts": 0}, "starts must be a whole number from 1 up"),
+        ({"seed": 0.5}, "seed must be a whole number"),
+        ({"pose": [0] * 7}, "pose must be a torch.Tensor, not list"),
+        ({"pose": torch.zeros(6)}, r"pose has shape \(6,\)"),
+        ({"q": torch.zeros(9)}, r"q has shape \(9,\)"),
+        ({"max_joint_step": 1}, "max_joint_step shapes one step"),
+        ({"tolerence": 1}, "Did you mean 'tolerance'"),
+    ],
+)
+def test_wrong_arguments_are_named(panda, arguments, words):
+    with pytest.raises(EEControlError, match=words):
+        solve_ik(panda, **{"pose": torch.ones(7), **arguments})
