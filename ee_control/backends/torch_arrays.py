@@ -67,6 +67,9 @@ class TorchArrays:
     def sum(self, x: Tensor, axis: int = 0) -> Tensor:
         return x.sum(axis)
 
+    def smallest(self, x: Tensor) -> Tensor:
+        return x.amin(0)
+
     def any(self, flags: Tensor) -> Tensor:
         return flags.any(0)
 

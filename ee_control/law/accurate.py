@@ -8,6 +8,7 @@ at every step.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Callable, NamedTuple
 
@@ -33,6 +34,12 @@ _FAR_M = 0.3
 _ROUNDING_EPS = 8.0
 # Each call goes this share of the way to the rest posture, but no more than the second number.
 _REST_GAIN, _MOST_REST_STEP = 0.5, 0.1
+# A row that is nearer than the first is never nudged. A promise below the second is a stall.
+_LEAST_NUDGED_M, _STALL_M = 1e-4, 1e-5
+# Near a straight elbow the hand retreats by the square of the bend, so the nudge that frees a
+# stuck row goes as the root of its distance. Its result must gain this much per radian squared.
+_NUDGE_PER_ROOT_M, _MOST_NUDGE, _NUDGE_PRICE_M = 3.0, 0.8, 0.004
+_ON_BOUND = 1e-4
 
 Evaluate = Callable[[Array, Array], tuple[Sequence[Pose], Sequence[Array]]]
 
@@ -56,6 +63,16 @@ class _Search(NamedTuple):
     """``(N,)``"""
     pinned: Array
     """``(N,)`` the joints that the last trial pushed into a bound."""
+    nudging: Array
+    """Whether the next trial is the nudge."""
+    nudged: Array
+    trials: Array
+    half_way: Array
+    """The distance above which a row may be nudged."""
+    kept_q: Array
+    """With the next two, the best before the nudge."""
+    kept_error: Array
+    kept_distance: Array
     lower: Array
     upper: Array
     held: Array
@@ -66,19 +83,35 @@ class _Search(NamedTuple):
     """``(4 T, 4)``"""
 
 
+def _best(at: _Search) -> Results:
+    return at.q, at.error, at.distance
+
+
+def _kept(at: _Search) -> Results:
+    return at.kept_q, at.kept_error, at.kept_distance
+
+
 class _Proposal(NamedTuple):
     trial: Array
     """``(N,)``"""
     pinned: Array
     """``(N,)`` the joints that it pushes into a bound."""
-    may_gain: Array
-    """Whether the distance would fall if the arm were linear, or the pins have changed."""
+    promise: Array
+    """By how much the distance would change if the arm were linear; infinite if the pins did."""
 
 
 class Solver:
     """``evaluate(q, held)`` gives each tip's pose, and its ``(N, 6)`` Jacobian columns."""
 
-    def __init__(self, xp: Arrays, parameters: Values, task: Task, evaluate: Evaluate) -> None:
+    def __init__(
+        self,
+        xp: Arrays,
+        parameters: Values,
+        task: Task,
+        evaluate: Evaluate,
+        limits: Sequence[Array],
+    ) -> None:
+        self._limits = limits
         self._xp, self._parameters, self._task, self._evaluate = xp, parameters, task, evaluate
         self._mobility = parameters.get("mobility")
         # Weighting the parts of the system would give the same step as dividing their damping.
@@ -99,16 +132,24 @@ class Solver:
         xp, task = self._xp, self._task
         error, system = task.system([twist(xp, a.translation, a.turn) for a in aims], columns)
         lengths = task.part_weights * task.lengths(error)
+        distance = xp.sum(lengths)
         unmoved = first = _Search(
             active=xp.flags(True),
             q=start,
             error=error,
             lengths=lengths,
-            distance=xp.sum(lengths),
+            distance=distance,
             columns=system,
             caution=xp.constant(_FIRST_CAUTION),
             last_trial=start,
             pinned=xp.flags(False, (len(start),)),
+            nudging=xp.flags(False),
+            nudged=xp.flags(False),
+            trials=xp.constant(0.0),
+            half_way=xp.maximum(xp.constant(0.5) * distance, _LEAST_NUDGED_M),
+            kept_q=start,
+            kept_error=error,
+            kept_distance=distance,
             lower=box[0],
             upper=box[1],
             held=held,
@@ -118,11 +159,19 @@ class Solver:
         if "rest_posture" in self._parameters:
             first = self._moved_to(unmoved, self._toward_rest(unmoved))[0]
         last = xp.iterate(self._try_step, first, self._parameters["max_iterations"])
+
+        def the_better_search() -> Results:
+            moved, before = last.q - start, last.kept_distance
+            price = xp.minimum(_NUDGE_PRICE_M * xp.sum(moved * moved) + _STALL_M, 0.5 * before)
+            in_vain = last.nudged & ~xp.less(last.distance, before - price)
+            return tuple(xp.where(in_vain, *pair) for pair in zip(_kept(last), _best(last)))
+
+        q, remaining, distance = xp.only_if(last.nudged, the_better_search, lambda: _best(last))
         if first is unmoved:
-            return last.q, last.error
-        # The posture must not cost the hand any ground.
-        gained = xp.less(last.distance, xp.maximum(unmoved.distance, self._parameters["tolerance"]))
-        return xp.where(gained, last.q, start), xp.where(gained, last.error, error)
+            return q, remaining
+        # The rest posture must not cost the hand any ground.
+        gained = xp.less(distance, xp.maximum(unmoved.distance, self._parameters["tolerance"]))
+        return xp.where(gained, q, start), xp.where(gained, remaining, error)
 
     def _moved_to(self, at: _Search, q: Array) -> tuple[_Search, Array]:
         """The search at other joints, and the sum of its tips' absolute coordinates."""
@@ -148,20 +197,54 @@ class Solver:
         # A NaN fails the comparison, so a trial that overflowed is rejected.
         unit = xp.constant(_ROUNDING_EPS * xp.eps)
         rounding = xp.add_product(unit, unit, extent)
-        accepted = at.active & xp.less(there.distance, xp.maximum(at.distance, rounding))
+        gains = xp.less(there.distance, xp.maximum(at.distance, rounding))
+        accepted = at.active & (gains | at.nudging)
         distance = xp.where(accepted, there.distance, at.distance)
         caution = at.caution * xp.where(accepted, _CAUTION_AFTER_GAIN, _CAUTION_AFTER_LOSS)
-        is_far = xp.less(self._parameters["tolerance"], distance)
+        is_far = at.active & xp.less(self._parameters["tolerance"], distance)
+        eps = xp.constant(xp.eps)
+        may_gain = xp.less(xp.add_product(eps, eps, at.distance), proposal.promise)
+
+        return self._deciding_on_a_nudge(
+            at._replace(
+                active=is_far & may_gain,
+                q=xp.where(accepted, there.q, at.q),
+                error=xp.where(accepted, there.error, at.error),
+                lengths=xp.where(accepted, there.lengths, at.lengths),
+                distance=distance,
+                columns=xp.where(accepted, there.columns, at.columns),
+                caution=xp.minimum(caution, _MOST_CAUTION),
+                last_trial=proposal.trial,
+                pinned=proposal.pinned,
+                trials=at.trials + xp.constant(1.0),
+                nudged=at.nudged | at.nudging,
+            ),
+            is_far,
+            proposal.promise,
+        )
+
+    def _deciding_on_a_nudge(self, at: _Search, is_far: Array, promise: Array) -> _Search:
+        """A row that has not come half way keeps what it has, and searches again from elsewhere.
+
+        An outstretched arm that is called back sits on a saddle, where no step shows a gain. Just
+        past it, the elbow would bend the wrong way into its limit.
+        """
+        xp = self._xp
+        gives_up = xp.less(promise, _STALL_M) | ~xp.less(at.trials, self._parameters["nudge_after"])
+        nudging = is_far & ~at.nudged & gives_up & xp.less(at.half_way, at.distance)
+
+        def keeping() -> Results:
+            pairs = zip((*_best(at), _FIRST_CAUTION), (*_kept(at), at.caution))
+            return tuple(xp.where(nudging, *pair) for pair in pairs)
+
+        q, error, distance, caution = xp.only_if(nudging, keeping, lambda: (*_kept(at), at.caution))
         return at._replace(
-            active=at.active & is_far & proposal.may_gain,
-            q=xp.where(accepted, there.q, at.q),
-            error=xp.where(accepted, there.error, at.error),
-            lengths=xp.where(accepted, there.lengths, at.lengths),
-            distance=distance,
-            columns=xp.where(accepted, there.columns, at.columns),
-            caution=xp.minimum(caution, _MOST_CAUTION),
-            last_trial=proposal.trial,
-            pinned=proposal.pinned,
+            active=at.active | nudging,
+            nudging=nudging,
+            caution=caution,
+            kept_q=q,
+            kept_error=error,
+            kept_distance=distance,
         )
 
     def _damped_step(
@@ -206,18 +289,42 @@ class Solver:
         wished = at.q + change
         allowed = clamp(xp, wished, at.lower, at.upper)
 
-        def with_pins() -> Results:
+        def at_bounds() -> Results:
+            shortened = self._within_step_bound(at, change, allowed)
             # A pinned joint's wish is its Lagrange multiplier: it stays pinned while it wishes to
             # pass that same bound. Pinning it at the opposite one would make the pins cycle.
-            trial = xp.where(at.pinned, at.last_trial, allowed)
-            pinned = cut_short & ~xp.not_equal(trial, allowed)
-            return trial, pinned, xp.any(pinned ^ at.pinned)
+            trial = xp.where(at.pinned, at.last_trial, shortened)
+            pinned = cut_short & ~xp.not_equal(trial, allowed) & ~at.nudging
+            is_new = xp.any(pinned ^ at.pinned) | at.nudging
+            (trial,) = xp.only_if(at.nudging, lambda: (self._nudge(at, trial),), lambda: (trial,))
+            return trial, pinned, xp.where(is_new, math.inf, promise)
 
+        promise = xp.abs(at.distance - task.distance(left_over))
         cut_short = xp.not_equal(wished, allowed)
-        unpinned = (allowed, xp.flags(False, (len(allowed),)), xp.flags(False))
-        trial, pinned, pins_changed = xp.only_if(at.pinned | cut_short, with_pins, lambda: unpinned)
+        plain = (allowed, xp.flags(False, (len(allowed),)), promise)
+        return _Proposal(*xp.only_if(at.pinned | cut_short | at.nudging, at_bounds, lambda: plain))
 
-        expected_gain = at.distance - task.distance(left_over)
-        eps = xp.constant(xp.eps)
-        shows = xp.less(xp.add_product(eps, eps, at.distance), xp.abs(expected_gain))
-        return _Proposal(trial, pinned, shows | pins_changed)
+    def _within_step_bound(self, at: _Search, change: Array, allowed: Array) -> Array:
+        """The step, shortened as a whole to where its first joint meets the step bound.
+
+        Cutting off many joints at once turns it aside, so that a tight bound would stall the hand.
+        """
+        xp, room, (lower, upper) = self._xp, allowed - at.q, self._limits
+        meets = (
+            xp.not_equal(at.q + change, allowed) & xp.less(lower, allowed) & xp.less(allowed, upper)
+        )
+        meets = meets & ~at.pinned & xp.less(xp.constant(_ON_BOUND), xp.abs(room))
+        shares = xp.where(meets, room / xp.where(meets, change, 1.0), 1.0)
+        share = xp.smallest(shares)
+        shortened = clamp(xp, xp.add_product(at.q, share, change), at.lower, at.upper)
+        return xp.where(xp.less(share, shares), shortened, allowed)
+
+    def _nudge(self, at: _Search, otherwise: Array) -> Array:
+        """Joints moved toward the middle of their limits, and a little even from there."""
+        xp = self._xp
+        lower, upper = (clamp(xp, side, at.q - math.tau, at.q + math.tau) for side in self._limits)
+        way = (lower + upper - 2.0 * at.q) / (upper - lower + xp.eps)
+        way = xp.where(xp.less(way, -(xp.eps**0.5)), xp.minimum(way, -0.1), xp.maximum(way, 0.1))
+        most = _MOST_NUDGE * xp.minimum(self._parameters["max_joint_step"], 1.0)
+        size = xp.minimum(_NUDGE_PER_ROOT_M * xp.sqrt(at.distance), most)
+        return xp.where(at.nudging, clamp(xp, at.q + size * way, at.lower, at.upper), otherwise)

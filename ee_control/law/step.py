@@ -117,7 +117,9 @@ class _Step:
         if program.features.margin:
             self._inner_limits = parameters["inner_lower"], parameters["inner_upper"]
         self._task = Task(xp, parameters, program.features.axes, self._tips)
-        self._solver = accurate.Solver(xp, parameters, self._task, self._evaluate)
+        self._solver = accurate.Solver(
+            xp, parameters, self._task, self._evaluate, self._inner_limits
+        )
 
     def __call__(
         self, q: Array, action: Array, last_goal: Array = None, was_still: Array = None
@@ -138,10 +140,12 @@ class _Step:
 
         start, held, box = q[: self._free], q[self._free :], self._limits
         if program.preset == "accurate":
-            start, box = self._start_and_box(start)
-        tips, columns = self._evaluate(start, held)
+            start = clamp(xp, start, *self._limits)
         # A joint whose position is unknown has none to hold, and any number would be a jump.
-        holding = xp.where(unknown[: self._free], math.nan, start)
+        holding, here = xp.where(unknown[: self._free], math.nan, start), start
+        if program.preset == "accurate":
+            start, box = self._start_and_box(here)
+        tips, columns = self._evaluate(start, held)
         needs_goal = program.preset == "accurate" or program.diagnose or program.report
         if command.is_euler_move and not needs_goal:
             return (xp.where(invalid, holding, self._single_step(start, columns[0], actions[0])),)
@@ -158,6 +162,8 @@ class _Step:
             target = solved
             if program.scaled:
                 target = clamp(xp, start + self._parameters["alpha"] * (solved - start), *box)
+            if program.features.velocity:
+                target = self._slowed(here, target)
         else:
             target = self._single_step(start, columns[0], single_step.euler_move(xp, aims[0]))
         outputs, ends = [xp.where(invalid, holding, target)], [each.goal for each in aims]
@@ -165,7 +171,7 @@ class _Step:
         if program.anti_windup:
             ends = self._reined_in(ends, error, solved, box)
         if program.diagnose:
-            if program.scaled or program.preset != "accurate":
+            if program.scaled or program.features.velocity or program.preset != "accurate":
                 error = self._error_at(target, held, aims)
             outputs += self._diagnose(outputs[0], error, invalid)
         if program.report:
@@ -182,10 +188,9 @@ class _Step:
             unusable = unusable | xp.less(soft_norm(xp, pose[3:]), _SHORTEST_QUATERNION)
         return unusable
 
-    def _start_and_box(self, q: Array) -> tuple[Array, tuple[Array, Array]]:
-        """``q`` inside its limits, and the bounds that those and the step bound put on a target."""
+    def _start_and_box(self, start: Array) -> tuple[Array, tuple[Array, Array]]:
+        """Where the search starts, and the bounds that limits and step bound put on a target."""
         xp, most = self._xp, self._parameters["max_joint_step"]
-        start = clamp(xp, q, *self._limits)
         lowest, highest = start - most, start + most
         lower, upper = self._inner_limits
         if not self._program.features.margin:
@@ -193,6 +198,13 @@ class _Step:
         # A joint that is inside its margin leaves it no faster than the step bound allows.
         box = clamp(xp, lower, lowest, highest), clamp(xp, upper, lowest, highest)
         return clamp(xp, start, *box), box
+
+    def _slowed(self, q: Array, target: Array) -> Array:
+        """All joints slow down alike to the velocity limits, so the hand keeps its direction."""
+        xp = self._xp
+        excess = -xp.smallest(-xp.abs(target - q) * self._parameters["per_travel"])
+        slowed = clamp(xp, q + (target - q) / xp.maximum(excess, 1.0), *self._limits)
+        return xp.where(xp.less(xp.constant(1.0), excess), slowed, target)
 
     def _evaluate(self, free: Array, held: Array) -> tuple[list[Pose], list[Array]]:
         q = self._xp.concat([free, held]) if len(held) else free

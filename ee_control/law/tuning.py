@@ -24,6 +24,7 @@ class Features:
     margin: bool = False
     workspace: bool = False
     rest_posture: bool = False
+    velocity: bool = False
 
     @classmethod
     def of(cls, settings: Settings, chain: Chain) -> Features:
@@ -34,6 +35,7 @@ class Features:
             settings.limit_margin is not None,
             settings.workspace is not None,
             settings.rest_posture is not None,
+            settings.max_joint_velocity is not None,
         )
 
     def example_settings(self, chain: Chain, joints: int) -> dict[str, Any]:
@@ -47,6 +49,8 @@ class Features:
             "limit_margin": (self.margin, tuple(0.1 * np.minimum(widths, 1.0))),
             "workspace": (self.workspace, ((-0.4,) * 3, (0.5,) * 3)),
             "rest_posture": (self.rest_posture, varied),
+            "max_joint_velocity": (self.velocity, varied),
+            "control_period": (self.velocity, 0.2),
         }
         return {name: value for name, (is_on, value) in examples.items() if is_on}
 
@@ -81,8 +85,12 @@ def solver_parameters(settings: Settings, chain: Chain, joints: int, eps: float)
         "part_weights": (1.0, settings.rotation_weight_for(joints, tips)) * tips,
         "tolerance": settings.tolerance_for(eps),
         "max_iterations": settings.max_iterations,
-        "max_joint_step": np.minimum(settings.max_joint_step, _travel(settings, chain, joints)),
+        # Half of the trials, unless that is too few for either search.
+        "nudge_after": settings.max_iterations / 2 if settings.max_iterations >= 12 else math.inf,
+        "max_joint_step": settings.max_joint_step,
     }
+    if settings.max_joint_velocity is not None:
+        values["per_travel"] = 1.0 / _travel(settings, chain, joints)
     if settings.axis_weights is not None:
         values["axis_weights"] = weights = _axis_weights(settings, chain)
         values["per_axis_weight"] = 1.0 / np.where(weights > 0, weights, math.inf)
@@ -106,8 +114,6 @@ def _axis_weights(settings: Settings, chain: Chain) -> Any:
 def _travel(settings: Settings, chain: Chain, joints: int) -> Any:
     """``(N,)``: how far the velocity limits let each joint go in one control period."""
     velocity = settings.max_joint_velocity
-    if velocity is None:
-        return np.full(joints, math.inf)
     if settings.control_period is None:
         raise InputError(
             "The setting max_joint_velocity needs control_period, the seconds between two calls."

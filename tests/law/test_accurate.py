@@ -109,6 +109,31 @@ def test_an_unreachable_goal_settles_at_the_nearest_pose(panda, backend, referen
         assert position_error[row] - best.fun < 5e-3
 
 
+@pytest.mark.parametrize("elbow", [-0.467, -0.0698], ids=["straight", "bent the wrong way"])
+@pytest.mark.parametrize("settings", [{}, {"max_joint_velocity": True, "control_period": 0.05}])
+def test_an_outstretched_arm_comes_back(panda, backend, reference, elbow, settings):
+    controller, q = Controller(panda, backend), robots.near_rest(20, 0.1)
+    outward = torch.tensor([0.1, 0, 0, 0, 0, 0])
+    for _ in range(100):
+        q = controller.step(q, outward)
+    if elbow > -0.4:
+        q[:, 3] = elbow
+    assert (q[:, 3] - elbow).abs().max() < 0.01
+    controller, start = Controller(panda, backend, **settings), reference.pose(q)
+    goal = join_pose(reference.goal(q, -outward.expand(20, 6)))
+    for _ in range(30):
+        q = controller.reach(q, goal)
+    assert (start[0] - reference.pose(q)[0])[:, 0].min() > 0.099
+
+
+def test_a_tight_step_bound_does_not_stall_the_hand(panda, backend, reference):
+    q = torch.tensor([[0.071, 0.985, -0.105, -1.035, 0.137, 2.03, 0.73]])
+    targets = Controller(panda, backend, max_joint_step=0.1).step(
+        q, torch.tensor([-0.1, 0, 0, 0, 0, 0])
+    )
+    assert (reference.pose(q)[0] - reference.pose(targets)[0])[0, 0] > 0.008
+
+
 def test_a_half_turn_is_not_mistaken_for_no_turn(panda, backend, reference):
     q = robots.PANDA_REST[None]
     position, rotation = reference.pose(q)

@@ -96,12 +96,15 @@ def test_the_tool_is_what_moves(panda, backend, reference, tool):
 
 @pytest.mark.parametrize("velocity", [True, 0.5, {"panda_joint2": 0.3}])
 def test_velocity_limits_bound_each_joint(panda, backend, velocity):
-    speeds = {bool: panda.max_velocity, float: [0.5] * 7, dict: [20, 0.3, 20, 20, 20, 20, 20]}
+    speeds = {bool: panda.max_velocity, float: [0.5] * 7, dict: [math.inf, 0.3, *[math.inf] * 5]}
     most = 0.05 * torch.tensor(speeds[type(velocity)])
     controller = Controller(panda, backend, max_joint_velocity=velocity, control_period=0.05)
-    q, delta = commands(1000)
-    fastest = (controller.step(q, 20 * delta) - q).abs().amax(0)
-    assert torch.allclose(fastest, most, atol=1e-6)
+    q, delta = commands()
+    free = Controller(panda, backend).step(q, delta) - q
+    slower = (free.abs() / most).amax(1, keepdim=True).clamp(min=1)
+    assert (slower > 1).float().mean() > 0.5
+    assert torch.allclose(controller.step(q, delta) - q, free / slower, atol=1e-4)
+    assert ((controller.step(q, delta) - q).abs() <= most + 1e-6).all()
 
 
 def test_targets_keep_the_margin(panda, backend):

@@ -9,7 +9,7 @@ from mani_skill.agents.registration import REGISTERED_AGENTS
 from mani_skill.agents.robots import Fetch, Panda
 
 import ee_control.maniskill as plugin
-from ee_control import Chain, Controller, EEControlError, Kinematics
+from ee_control import Chain, Controller, EEControlError, Kinematics, solve_ik
 from tests.maniskill.test_robots import assert_lands
 from tests.support import robots
 from tests.support.reference import Reference, errors, join_pose, split_pose
@@ -26,11 +26,6 @@ from tests.support.sim import (
 needs_small_arms = needs_release("3.0.0b22", "these versions of the SO-100 and Koch")
 BENT = {"so100": [0.1, -0.6, 0.9, 0.5, 0.2], "koch-v1.1": [0.1, 1.2, 1.6, 0.3, 0.2]}
 STOCK_MODES = ["pd_joint_delta_pos", "pd_joint_pos", "pd_joint_target_delta_pos"]
-STOPS_AT_A_LIMIT = pytest.mark.xfail(
-    reason="the search is local, and a joint limit bars the way to 9% of the goals",
-    raises=AssertionError,
-    strict=True,
-)
 
 
 @pytest.fixture(autouse=True)
@@ -137,7 +132,7 @@ def test_subclasses_of_a_bundled_arm_keep_working(make_one):
 
 @needs_small_arms
 @pytest.mark.parametrize("orientation", ["reachable", "held", "random"])
-@pytest.mark.parametrize("start", ["within 0.5 rad", pytest.param("rest", marks=STOPS_AT_A_LIMIT)])
+@pytest.mark.parametrize("start", ["within 0.5 rad", "solve_ik"])
 def test_the_so100_reaches_99_percent_of_positions_within_a_millimetre(start, orientation):
     path = robots.maniskill_urdf("so100/so100.urdf")
     chain = Chain.from_urdf(path, "Fixed_Jaw_tip")
@@ -148,9 +143,11 @@ def test_the_so100_reaches_99_percent_of_positions_within_a_millimetre(start, or
     if orientation == "random":
         pose[:, 3:] = torch.randn(4000, 4)
     q = (solution + torch.rand(4000, 5) - 0.5).clamp(*robots.limits(chain))
-    if start == "rest":
-        q[:] = torch.tensor(REGISTERED_AGENTS["so100"].agent_cls.keyframes["rest"].qpos[:5])
-    for _ in range(50):
+    if start == "solve_ik":
+        if orientation == "held":
+            pose[:, 3:] = hand.pose(torch.tensor(BENT["so100"]))[3:]
+        q = solve_ik(chain, pose, starts=32).q
+    for _ in range(0 if start == "solve_ik" else 50):
         if orientation == "held":
             pose[:, 3:] = hand.pose(q)[:, 3:]
         q = controller.reach(q, pose)

@@ -48,6 +48,9 @@ class Tracer:
     def sum(self, x: Array, axis: int = 0) -> Array:
         return reduce(operator.add, np.moveaxis(x, axis, 0))
 
+    def smallest(self, x: Array) -> Array:
+        return reduce(self.minimum, x)
+
     def any(self, flags: Array) -> Array:
         return reduce(operator.or_, flags)
 
