@@ -18,7 +18,7 @@ from ee_control import Chain
 from tests.support.reference import Reference, join_pose
 from tests.support.robots import PANDA_REST, PANDA_URDF, example_urdf, maniskill_urdf
 
-NAMES = ("panda", "fetch", "so100", "g1")
+NAMES = ("panda", "fetch", "so100", "g1", "ur5", "xarm7")
 GENERATED = re.compile(r"chain([1-9]\d*)")
 DISTINCT_ROWS = 4096
 """Larger batches repeat these, so that the work per row is the same at every size."""
@@ -86,6 +86,12 @@ def load(name: str, scratch: Path) -> Robot:
     if name == "g1":
         source = example_urdf("g1_description/urdf/g1_29dof_with_hand_rev_1_0.urdf")
         return Robot(name, source, "left_hand_thumb_2_link", scratch)
+    if name == "ur5":
+        source = example_urdf("ur_description/urdf/ur5_robot.urdf")
+        return Robot(name, source, "tool0", scratch, rest=[0, -1.2, 1.6, -1.9, -1.6, 0])
+    if name == "xarm7":
+        source = example_urdf("xarm_description/urdf/xarm7.urdf")
+        return Robot(name, source, "link_eef", scratch, rest=[0, 0, 0, 1.2, 0, 1.2, 0])
     joints = int(GENERATED.fullmatch(name)[1])
     source = scratch / f"{name}.urdf"
     source.write_text(_generated_urdf(joints))

@@ -21,7 +21,7 @@ class _Runner:
 
     def __init__(self, level, contender, robot, device, budget_s):
         self.level, self.contender, self.robot = level, contender, robot
-        self.device, self.budget_s = device, budget_s
+        self.device, self.budget_s = device, level.budgets * budget_s
         self.prepare = self.first_call_s = None
         self.fixed_s = float("inf")
         self.rows, self.call_s, self.peak_bytes = 0, 0.0, None  # Of the last batch that ran.

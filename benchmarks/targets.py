@@ -67,6 +67,8 @@ TARGETS = (
            "gradient", FUSED, "stock", (4096,), 20, 20),
     Target("Memory that a rollout holds: stock's over `fused`'s",
            "rollout", FUSED, "stock", range(1, 2**63), 20, 20, figure="peak_bytes"),
+    Target("`solve_ik` against pytorch-kinematics' solver, 10,000 poses",
+           "solve_ik", "fused", "pytorch-kinematics", (10_000,), 20, 20),
     Target("Two threads against one, 65,536 environments",
            "threads", "fused, two threads", "fused, one thread", (65_536,), 1.6, None),
 )

@@ -89,3 +89,28 @@ def ik(robot, device):
         return Entry(partial(solver.solve, goal), lambda found: found.solutions[:, 0], _newest)
 
     return prepare
+
+
+def global_ik(robot, device, within_m, within_rad):
+    """With four starts for each pose. More would solve more, and take longer in proportion."""
+    pk, chain = _load(robot, device)
+    limits = torch.tensor([robot.chain.lower, robot.chain.upper], device=device).T
+
+    def best(found):
+        start = (found.err_pos + found.err_rot - found.converged.float()).nan_to_num(9).argmin(1)
+        return found.solutions[torch.arange(len(start)), start]
+
+    def prepare(pose):
+        torch.manual_seed(0)
+        solver = pk.PseudoInverseIK(
+            chain,
+            pos_tolerance=within_m,
+            rot_tolerance=within_rad,
+            num_retries=4,
+            joint_limits=limits,
+            early_stopping_any_converged=True,
+        )
+        goal = pk.Transform3d(pos=pose[:, :3], rot=pose[:, 3:], device=device)
+        return Entry(partial(solver.solve, goal), best, _newest)
+
+    return prepare

@@ -51,6 +51,8 @@ class Level(NamedTuple):
     timed: bool = True
     throughput: bool = False
     """Whether the report gives rows per second too."""
+    budgets: float = 1
+    """How many times ``--budget`` a call may take."""
 
 
 def discover():

@@ -47,8 +47,12 @@ def needs_torch(*inputs: torch.Tensor) -> bool:
 @contextmanager
 def outside_transforms() -> Iterator[None]:
     """For making tensors that outlive the call, and must work in whichever mode comes next."""
-    with torch.inference_mode(False), torch._C._DisableFuncTorch():
-        yield
+    guard = torch._C._DisableFuncTorch()  # It acts while it lives, and in torch 2.0 only so.
+    try:
+        with torch.inference_mode(False):
+            yield
+    finally:
+        del guard
 
 
 # Whether torch.compile is tracing the caller. It knows these functions, and takes them for true.

@@ -6,10 +6,10 @@ That is quadratic in the passes, of which most rows need three, and takes no mem
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from ee_control.backends.fused.graph import Graph, Loop, Statement, Symbol
+from ee_control.backends.fused.graph import Branch, Graph, Loop, Statement, Symbol
 
 Gradients = dict[Symbol, Symbol]
 
@@ -21,13 +21,15 @@ def pull_back(
     cotangents: Sequence[Symbol],
     sources: Sequence[Symbol],
 ) -> list[Symbol]:
-    """The gradients at ``sources`` of ``results``, which branch-free ``statements`` compute."""
+    """The gradients at ``sources`` of ``results``, which ``statements`` compute."""
     gradients: Gradients = {}
     _accumulate(gradients, results, cotangents)
     for statement in reversed(statements):
         if isinstance(statement, Loop):
             _undo_loop(graph, statement, gradients)
-        elif isinstance(statement, Symbol) and statement.args and statement in gradients:
+        elif isinstance(statement, Branch):
+            _undo_branch(graph, statement, gradients)
+        elif statement.args and statement in gradients:
             _accumulate(gradients, statement.args, _shares(statement, gradients[statement]))
     return [gradients.get(source, graph.scalar(0.0)) for source in sources]
 
@@ -67,6 +69,33 @@ def _shares(y: Symbol, gradient: Symbol) -> Sequence[Any]:
     }
     shares: Sequence[Any] = rules[y.op]()
     return shares
+
+
+def _undo_branch(graph: Graph, branch: Branch, gradients: Gradients) -> None:
+    """Take the same side again, and undo that."""
+    merged = [variable for variable in branch.variables if variable in gradients]
+    inside = set(_computed_in([*branch.taken, *branch.skipped]))
+    used = {arg for symbol in (*merged, *inside) for arg in symbol.args} - inside
+    sources = sorted((x for x in used if not x.is_flag), key=lambda x: x.number)
+
+    def undo(side: int, statements: Sequence[Statement]) -> list[Symbol]:
+        graph.statements += statements
+        results, cotangents = [v.args[side] for v in merged], [gradients[v] for v in merged]
+        return pull_back(graph, statements, results, cotangents, sources)
+
+    shares = graph.branch(
+        branch.flag, lambda: undo(0, branch.taken), lambda: undo(1, branch.skipped)
+    )
+    _accumulate(gradients, sources, shares)
+
+
+def _computed_in(statements: Sequence[Statement]) -> Iterator[Symbol]:
+    for statement in statements:
+        if isinstance(statement, Symbol):
+            yield statement
+        else:
+            assert isinstance(statement, Branch), "No program has a loop inside a branch."
+            yield from (*statement.variables, *_computed_in([*statement.taken, *statement.skipped]))
 
 
 def _undo_loop(graph: Graph, loop: Loop, gradients: Gradients) -> None:

@@ -62,7 +62,7 @@ def kernel_source(
 @lru_cache(maxsize=64)
 def row_function(signature: Program | Reversed, dtype: torch.dtype) -> str:
     program = signature.forward if isinstance(signature, Reversed) else signature
-    tracer = Tracer(torch.finfo(dtype).eps, branches=program is signature)
+    tracer = Tracer(torch.finfo(dtype).eps)
     parameters, slot = {}, 0
     for name, example in program.probe_parameters().items():
         symbols = tracer.leaves("parameter", slot, np.size(example))

@@ -14,8 +14,8 @@ from ee_control.backends.fused.graph import Graph, Symbol
 
 
 class Tracer:
-    def __init__(self, eps: float, branches: bool) -> None:
-        self.eps, self.graph, self._branches = eps, Graph(), branches
+    def __init__(self, eps: float) -> None:
+        self.eps, self.graph = eps, Graph()
 
     def leaves(self, op: str, first_index: int, count: int) -> Array:
         return _objects(self.graph.leaves(op, first_index, count))
@@ -134,8 +134,6 @@ class Tracer:
         flag = self.any(flatten([flags]))
         if flag.equals(0):
             return otherwise()
-        if not self._branches:
-            return compute()
         values = self.graph.branch(flag, taken, lambda: flatten(otherwise()))
         return tuple(_shaped_like(seen[0], values))
 
