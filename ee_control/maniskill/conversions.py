@@ -1,0 +1,208 @@
+"""Between an arm's actions and its joint targets, for any batch, leaving the arm as it is."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ee_control.errors import InputError
+from ee_control.maniskill import poses
+from ee_control.maniskill.controllers import EEPosController
+from ee_control.maniskill.episodes import parts_of
+from ee_control.maniskill.joints import DTYPE
+from ee_control.tensors import run_batched
+
+# A clip below these, in metres and radians, is the solver's rounding at the edge of the range.
+_NEGLIGIBLE_CLIP = (1e-5,) * 3 + (1e-4,) * 3
+_SINGLE_STEP_CORRECTIONS = 20
+
+
+class ArmAction(NamedTuple):
+    action: Tensor
+    """``(..., 3 or 6)``: the arm's part of an action, inside its range."""
+    saturated: Tensor
+    """``(...,)`` bool: whether it falls short of what was asked."""
+
+
+def action_to_joint_targets(
+    env: Any, action: Any, *, qpos: Any = None, target_pose: Any = None
+) -> Tensor:
+    """The ``(..., N)`` drive targets that the arm would set for an action.
+
+    Args:
+        env: An environment, wrapped or not; or, if it has several arms, one arm's controller.
+        action: ``(..., 3 or 6)``, the arm's part only. Leading axes broadcast with the state's.
+        qpos: ``(..., dof)``, the whole robot's joints. By default the current ones.
+        target_pose: ``(..., 7)``, the virtual target in the base frame, in the modes that have
+            one. By default the current one; needed if ``qpos`` is given.
+    """
+    arm = ArmState(env, qpos, target_pose)
+    return arm.step(arm.checked("action", action, arm.command.width, "the arm's part only"))[0]
+
+
+def joint_targets_to_action(
+    env: Any, joint_targets: Any, *, qpos: Any = None, target_pose: Any = None
+) -> ArmAction:
+    """The action whose joint targets put the hand where the ``(..., N)`` given ones do.
+
+    The other arguments are ``action_to_joint_targets``'s. Position modes drop the orientation.
+    """
+    arm = ArmState(env, qpos, target_pose)
+    meaning = f"one for each of {', '.join(joint.name for joint in arm.controller.joints)}"
+    return arm.action_for(arm.checked("joint_targets", joint_targets, arm.free, meaning))
+
+
+def arms_in(env: Any) -> list[Any]:
+    """The controllers of ours that are in use, of all the environment's agents."""
+    agent = getattr(getattr(env, "unwrapped", None), "agent", None)
+    agents = [] if agent is None else getattr(agent, "agents", [agent])
+    parts = (part for each in agents for part in parts_of(each.controller))
+    return [part for part in parts if isinstance(part, EEPosController)]
+
+
+def _only_arm(env: Any) -> Any:
+    arms = [env] if isinstance(env, EEPosController) else arms_in(env)
+    if not arms:
+        mode = getattr(getattr(env, "unwrapped", None), "control_mode", None)
+        raise InputError(
+            "env must be an environment made in an end-effector mode with the plugin on, or its "
+            f"arm controller, not {type(env).__name__}{f' in {mode!r}' if mode else ''}."
+        )
+    if len(arms) > 1:
+        raise InputError(
+            f"This environment has {len(arms)} arms. Pass one's controller instead, such as "
+            "agent.controller.controllers['arm']."
+        )
+    if len(getattr(arms[0]._chain, "tips", None) or ()) > 1:
+        raise InputError("This controller has several tips, but conversions handle only one.")
+    return arms[0]
+
+
+class ArmState:
+    """An arm's step from one state, as a function that can be run and inverted."""
+
+    def __init__(self, env: Any, qpos: Any = None, target_pose: Any = None) -> None:
+        self.controller = arm = _only_arm(env)
+        fields = arm._live_fields()
+        if fields != arm._compiled_for:
+            arm._compile(fields)
+        self.command, self.free = arm._program.command, len(arm.joints)
+        self._is_exact = arm._program.preset == "accurate"
+
+        robot, meaning = arm.articulation, "the whole robot's joints"
+        joints = robot.get_qpos() if qpos is None else qpos
+        joints = self.checked("qpos", joints, len(robot.active_joints), meaning)
+        self._q = joints[..., arm._qpos_columns]
+        self.start = self._q[..., : self.free]
+        if self._is_exact:
+            limits = (arm._chain.lower[: self.free], arm._chain.upper[: self.free])
+            self.start = self.start.clamp(*map(self.start.new_tensor, limits))
+
+        self._last_goal: Tensor | None = None
+        if self.command.from_last_goal:
+            if target_pose is None and qpos is not None:
+                raise InputError("This mode moves from a virtual target: give target_pose too.")
+            if target_pose is None:
+                has_none = arm._target_pose is None
+                target_pose = arm.ee_pose_at_base if has_none else arm._target_pose
+            self._last_goal = self.checked_pose("target_pose", target_pose)
+        elif target_pose is not None:
+            raise InputError("This mode has no virtual target, so target_pose must be None.")
+
+    def checked(self, name: str, values: Any, width: int, meaning: str) -> Tensor:
+        placement = self.controller._placement
+        try:
+            tensor = torch.as_tensor(values, dtype=DTYPE, device=placement.device)
+        except (TypeError, ValueError, RuntimeError) as problem:
+            raise InputError(f"{name} must be a tensor or an array of numbers: {problem}") from None
+        placement.check(name, tensor, width, meaning)
+        return tensor
+
+    def checked_pose(self, name: str, pose: Any) -> Tensor:
+        meaning = "a position, then a wxyz quaternion, in the base frame"
+        return self.checked(name, getattr(pose, "raw_pose", pose), 7, meaning)
+
+    def step(self, action: Tensor, **parameters: float) -> Sequence[Tensor]:
+        """``StepProgram``'s outputs."""
+        kernel = self.controller._compiled({**self.controller._parameters, **parameters})
+        inputs = [self._q, action, *([] if self._last_goal is None else [self._last_goal])]
+        return run_batched(kernel, ("qpos", "action", "target_pose"), *inputs)
+
+    def hand_at(self, joint_targets: Tensor) -> Tensor:
+        """``(..., N)`` to the hand's ``(..., 7)`` pose in the base, with the held joints as is."""
+        held = self._q[..., self.free :].expand(*joint_targets.shape[:-1], -1)
+        pose: Tensor = self.controller._forward_kinematics.pose(
+            torch.cat([joint_targets, held], -1)
+        )
+        return pose
+
+    def forget_target(self) -> None:
+        """Move the virtual target, if there is one, back to the hand."""
+        if self._last_goal is not None:
+            self._last_goal = self.hand_at(self.start)
+
+    def action_for(self, joint_targets: Tensor) -> ArmAction:
+        self.check_batch("joint_targets", joint_targets)
+        alpha = self.controller._parameters["alpha"]
+        if alpha == 0:
+            raise InputError("With delta_solver_config alpha 0, no action moves the arm.")
+        wanted = self.hand_at(self.start + (joint_targets - self.start) / alpha)
+        first = self.aimed_at(wanted)
+        return first if self._is_exact else self._corrected(first, wanted)
+
+    def check_batch(self, name: str, given: Tensor) -> None:
+        states = [self._q, *([] if self._last_goal is None else [self._last_goal])]
+        try:
+            torch.broadcast_shapes(*(x.shape[:-1] for x in (given, *states)))
+        except (RuntimeError, ValueError):
+            raise InputError(
+                f"{name} has shape {tuple(given.shape)}, whose batch shape must match or "
+                f"broadcast with the state's: {' and '.join(str(tuple(x.shape)) for x in states)}."
+            ) from None
+
+    def aimed_at(self, goal: Tensor) -> ArmAction:
+        """The action that ``law.command`` reads as this ``(..., 7)`` goal in the base."""
+        command, parameters = self.command, self.controller._parameters
+        origin = self.hand_at(self.start) if self._last_goal is None else self._last_goal
+        goal, origin = torch.broadcast_tensors(goal.double(), origin.double())
+        translation, turn = goal[..., :3], goal[..., 3:]
+        if command.relative:
+            translation, turn = poses.move_between(origin, goal)
+            base_to_tip = poses.inverse(origin[..., 3:])
+            if command.translation_in_tip_axes:
+                translation = poses.rotate(base_to_tip, translation)
+            if command.rotation_in_tip_axes:
+                turn = poses.multiply(base_to_tip, goal[..., 3:])
+        as_vector = command.rotation == "rotation_vector"
+        rotation = poses.to_rotation_vector(turn) if as_vector else poses.to_euler_xyz(turn)
+        move = torch.cat([translation, rotation], dim=-1)[..., : command.width]
+        if not command.normalized:
+            return ArmAction(move.to(DTYPE), ~move.isfinite().all(dim=-1))
+
+        scale, offset = (move.new_tensor(parameters[f"action_{x}"]) for x in ("scale", "offset"))
+        action = (move - offset) / torch.where(scale == 0, math.inf, scale)
+        length = action[..., 3:].norm(dim=-1, keepdim=True).clamp(min=1.0)
+        action = torch.cat([action[..., :3].clamp(-1.0, 1.0), action[..., 3:] / length], dim=-1)
+        negligible = move.new_tensor(_NEGLIGIBLE_CLIP[: command.width])
+        whole = ((offset + scale * action - move).abs() <= negligible).all(dim=-1)
+        return ArmAction(action.to(DTYPE), ~whole)
+
+    def _corrected(self, trial: ArmAction, wanted: Tensor) -> ArmAction:
+        """The ``maniskill_gpu`` preset misses its goal, so aim off by as much; keep the best."""
+        best, least = trial.action, wanted.new_full((*trial.saturated.shape, 6), math.inf)
+        for _ in range(_SINGLE_STEP_CORRECTIONS):
+            outputs = self.step(trial.action, alpha=1.0)
+            translation, turn = poses.move_between(self.hand_at(outputs[0]), wanted)
+            miss = torch.cat([translation, poses.to_rotation_vector(turn)], dim=-1)
+            miss = miss / miss.new_tensor(_NEGLIGIBLE_CLIP)
+            miss[..., self.command.width :] = 0
+            better = miss.norm(dim=-1, keepdim=True) < least.norm(dim=-1, keepdim=True)
+            best, least = torch.where(better, trial.action, best), torch.where(better, miss, least)
+            goal = outputs[6]
+            turned = poses.multiply(turn, goal[..., 3:])
+            trial = self.aimed_at(torch.cat([goal[..., :3] + translation, turned], dim=-1))
+        return ArmAction(best, least.norm(dim=-1) > 1)
