@@ -10,10 +10,10 @@ from typing import Any
 from mani_skill.agents.controllers import PDEEPosControllerConfig, PDEEPoseControllerConfig
 from mani_skill.agents.controllers.base_controller import CombinedController
 
-from ee_control.maniskill import combined, defaults, episodes, headless, modes
+from ee_control.maniskill import combined, defaults, episodes, headless, modes, recording
 from ee_control.maniskill.controllers import EEPosController, EEPoseController
 
-_replaced: list[tuple[type, str, Any]] = []
+_replaced: list[tuple[Any, str, Any]] = []
 
 
 def register() -> None:
@@ -31,6 +31,7 @@ def register() -> None:
         (PDEEPoseControllerConfig, "controller_cls", EEPoseController),
         (CombinedController, "set_action", set_action),
         *episodes.replacements(),
+        *recording.replacements(),
     ):
         _replaced.append((owner, name, getattr(owner, name)))
         setattr(owner, name, ours)
