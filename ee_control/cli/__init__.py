@@ -5,6 +5,8 @@ from __future__ import annotations
 import argparse
 import sys
 from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
 
 from ee_control.cli import run
 from ee_control.cli.doctor import run_doctor
@@ -25,6 +27,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     doctor = commands.add_parser("doctor", help="show what is installed and which backends work")
     doctor.add_argument("--json", action="store_true", help="print JSON, for a bug report")
     commands.add_parser("run", usage=run.USAGE, help="run an unchanged program with the plugin on")
+    _add_convert(commands)
 
     words = list(sys.argv[1:] if arguments is None else arguments)
     try:
@@ -35,6 +38,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         options = parser.parse_args(words)
         if options.command == "doctor":
             run_doctor(options.json)
+        elif options.command == "convert":
+            return _convert(options)
         else:
             from ee_control.cli.demo import run_demo  # Late, as only it needs the simulator.
 
@@ -42,6 +47,43 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except EEControlError as problem:
         print(f"ee-control: {problem}", file=sys.stderr)
         return 1
+    return 0
+
+
+def _add_convert(commands: Any) -> None:
+    add = commands.add_parser(
+        "convert", help="convert a trajectory file from a joint mode to an end-effector mode"
+    ).add_argument
+    add("input", type=Path, help="an .h5 file, with its .json beside it")
+    add("output", type=Path, help="the new .h5 file; its .json goes beside it")
+    add("-c", "--control-mode", default="pd_ee_delta_pose", help="default: %(default)s")
+    add("-n", "--num-envs", type=_count, default=64, help="at once on a GPU (default: %(default)s)")
+    add("--overwrite", action="store_true", help="replace the output's files if they exist")
+    add(
+        "--import",
+        dest="modules",
+        metavar="MODULE",
+        action="append",
+        default=[],
+        help="a module that registers your own task or robot",
+    )
+
+
+def _convert(options: argparse.Namespace) -> int:
+    try:
+        from ee_control.cli.convert import run_convert  # Late, as it needs the simulator.
+
+        run_convert(
+            options.input,
+            options.output,
+            options.control_mode,
+            options.num_envs,
+            options.overwrite,
+            options.modules,
+        )
+    except KeyboardInterrupt:
+        print("ee-control: Interrupted. No unfinished file was left.", file=sys.stderr)
+        return 130
     return 0
 
 

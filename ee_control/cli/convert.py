@@ -1,0 +1,99 @@
+"""``ee-control convert``: a trajectory file from a joint mode to an end-effector mode."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import signal
+import sys
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+import torch
+from tqdm import tqdm
+
+import ee_control.maniskill as plugin
+from ee_control.errors import InputError
+from ee_control.maniskill import trajectories
+from ee_control.maniskill.retargeting import Converted, Retargeter, reason_not_to_batch
+
+_has_gpu = torch.cuda.is_available
+_VERDICTS = {True: "success", False: "failure", None: "not judged by this task"}
+
+
+def run_convert(
+    source: Path,
+    destination: Path,
+    control_mode: str,
+    num_envs: int,
+    overwrite: bool,
+    modules: Sequence[str],
+) -> None:
+    output = trajectories.Output(destination, source, overwrite)
+    recording = trajectories.read(source)
+    _import(modules)
+    plugin.allow_missing_vulkan()
+    with _ending_as_by_ctrl_c(), closing(_start(recording, control_mode, num_envs)) as retargeter:
+        description = retargeter.description()
+        total = sum(len(episode.actions) for episode in recording.episodes)
+        with output.writing(description) as file, tqdm(total=total, unit="step") as progress:
+            for converted in retargeter.convert(progress.update):
+                trajectories.write_arrays(file, converted.source.name, converted.arrays)
+                description["episodes"].append(converted.entry)
+                progress.write(_report(converted))
+    successes = [entry["success"] for entry in description["episodes"] if "success" in entry]
+    verdict = f", of which {sum(successes)} succeed" if successes else ""
+    print(f"Wrote {str(destination)!r}: {len(description['episodes'])} episodes{verdict}.")
+
+
+def _import(modules: Sequence[str]) -> None:
+    for module in modules:
+        if os.getcwd() not in sys.path:  # As under python -m.
+            sys.path.insert(0, os.getcwd())
+        try:
+            importlib.import_module(module)
+        except (ImportError, TypeError, ValueError) as problem:
+            raise InputError(f"--import {module!r} failed: {problem}") from problem
+
+
+def _start(recording: trajectories.Recording, control_mode: str, num_envs: int) -> Retargeter:
+    num_envs = min(num_envs, len(recording.episodes))
+    if num_envs > 1:
+        reason = reason_not_to_batch(recording) if _has_gpu() else "torch sees no CUDA GPU"
+        if reason is None:
+            try:
+                retargeter = Retargeter(recording, control_mode, num_envs)
+            except InputError as problem:
+                if problem.__cause__ is None:  # The recording is at fault, not the simulator.
+                    raise
+                reason = f"the GPU simulation did not start ({problem.__cause__})"
+            else:
+                print(f"Converting {num_envs} episodes at once.")
+                return retargeter
+        print(f"Converting one episode at a time on the CPU: {reason}.")
+    return Retargeter(recording, control_mode, 1)
+
+
+def _report(converted: Converted) -> str:
+    entry, source = converted.entry, converted.source
+    line = f"{source.name}: {_VERDICTS[entry.get('success')]}, {entry['elapsed_steps']} steps"
+    if entry["elapsed_steps"] != len(source.actions):
+        line += f" (recorded: {len(source.actions)})"
+    if entry.get("success") is False and source.entry.get("success") is False:
+        line += "; it was recorded as a failure"
+    return line
+
+
+@contextmanager
+def _ending_as_by_ctrl_c() -> Iterator[None]:
+    """So that a job scheduler's SIGTERM also removes the unfinished files."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)

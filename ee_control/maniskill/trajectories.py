@@ -1,0 +1,179 @@
+"""Read and write ManiSkill's trajectory files: an ``.h5``, and a ``.json`` beside it."""
+
+from __future__ import annotations
+
+import json
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import h5py  # type: ignore[import-untyped]
+import numpy as np
+
+from ee_control.errors import InputError
+
+_KINDS = {dict: "an object", list: "a list", str: "a text", int: "a whole number"}
+
+
+class Episode(NamedTuple):
+    entry: dict[str, Any]
+    """Its part of the JSON."""
+    seed: int
+    options: dict[str, Any]
+    """Of its reset."""
+    actions: Any
+    """``(steps, width)``."""
+    first_state: dict[str, Any] | None
+    """As ``get_state_dict`` gives it, but with no batch axis."""
+    has_rewards: bool
+
+    @property
+    def name(self) -> str:
+        return f"traj_{self.entry['episode_id']}"
+
+
+class Recording(NamedTuple):
+    description: dict[str, Any]
+    """The whole JSON."""
+    control_mode: str
+    episodes: list[Episode]
+
+
+def read(path: Path) -> Recording:
+    """All but the observations and the later states, checked."""
+    json_path = _pair(path)[1]
+    try:
+        with h5py.File(path, "r") as file:
+            return _recording(file, _description(json_path))
+    except OSError as problem:
+        reason = os.strerror(problem.errno) if problem.errno else f"not sound HDF5 ({problem})"
+        raise InputError(f"Cannot read {str(path)!r}: {reason}.") from None
+    except InputError as problem:
+        raise InputError(f"{str(path)!r}: {problem}") from None
+
+
+def _description(json_path: Path) -> Any:
+    try:
+        return json.loads(json_path.read_bytes())
+    except (OSError, ValueError) as problem:
+        raise InputError(f"Cannot read {json_path.name!r}, which describes it: {problem}") from None
+
+
+def _field(parent: Any, where: str, name: str, kind: type, default: Any = None) -> Any:
+    """Null means the default, and a field without a default is required."""
+    if not isinstance(parent, dict):
+        raise InputError(f"In the JSON, {where} must be an object, not {parent!r:.60}.")
+    value = default if parent.get(name) is None else parent[name]
+    if type(value) is not kind:
+        found = "is missing" if value is None else f"is {value!r:.60}"
+        raise InputError(f"In the JSON, {name!r} of {where} {found}, but must be {_KINDS[kind]}.")
+    return value
+
+
+def _recording(file: Any, description: Any) -> Recording:
+    env_info = _field(description, "the top level", "env_info", dict)
+    for field in (("env_id", str), ("env_kwargs", dict), ("max_episode_steps", int, 0)):
+        _field(env_info, "env_info", *field)
+    entries = _field(description, "the top level", "episodes", list)
+    episodes = [_episode(file, entry, f"episodes[{i}]") for i, entry in enumerate(entries)]
+    names = {episode.name for episode in episodes}
+    if len(names) < len(episodes):
+        raise InputError("In the JSON, two episodes have the same 'episode_id'.")
+    if not episodes:
+        raise InputError("The JSON lists no episodes.")
+    modes = sorted({episode.entry["control_mode"] for episode in episodes})
+    if len(modes) > 1:
+        raise InputError(f"Its episodes must share one control mode, but have {modes}.")
+    return Recording(description, modes[0], episodes)
+
+
+def _episode(file: Any, entry: Any, where: str) -> Episode:
+    name = f"traj_{_field(entry, where, 'episode_id', int)}"
+    _field(entry, where, "control_mode", str)
+    seed = _field(entry, where, "episode_seed", int)
+    reset_kwargs = _field(entry, where, "reset_kwargs", dict, {})
+    options = _field(reset_kwargs, f"{where}.reset_kwargs", "options", dict, {})
+    if not 0 <= seed < 2**32:
+        raise InputError(f"In the JSON, 'episode_seed' of {where} must be from 0 to 2**32 - 1.")
+    if f"{name}/actions" not in file:
+        raise InputError(f"The JSON lists {name}, but the file has no {name}/actions.")
+    group = file[name]
+    actions = _rows(group["actions"], slice(None))
+    is_table = isinstance(actions, np.ndarray) and actions.ndim == 2 and actions.dtype.kind in "fi"
+    if not (is_table and len(actions) and np.isfinite(actions).all()):
+        raise InputError(f"{name}/actions must be one robot's finite (steps, width) numbers.")
+    states = group.get("env_states")
+    first_state = _rows(states, 0) if isinstance(states, h5py.Group) else None
+    options = {key: value for key, value in options.items() if key != "env_idx"}
+    return Episode(entry, seed, options, actions, first_state, "rewards" in group)
+
+
+def _rows(node: Any, rows: int | slice) -> Any:
+    if isinstance(node, h5py.Group):
+        return {name: _rows(child, rows) for name, child in node.items()}
+    if not node.shape or not node.shape[0]:
+        raise InputError(f"{node.name[1:]} has no rows.")
+    return node[rows]
+
+
+def _pair(path: Path) -> tuple[Path, Path]:
+    if path.suffix != ".h5":
+        raise InputError(f"A trajectory file's name must end in .h5, but {str(path)!r} does not.")
+    return path, path.with_suffix(".json")
+
+
+class Output:
+    """Where a recording is going. Its files appear only once both are complete."""
+
+    def __init__(self, path: Path, source: Path, overwrite: bool) -> None:
+        self._paths, self._overwrite = _pair(path), overwrite
+        self._inputs = (*_pair(source), source.resolve().with_suffix(".json"))
+        self._check()
+
+    def _check(self) -> None:
+        for path in self._paths:
+            if path.exists() and any(x.exists() and path.samefile(x) for x in self._inputs):
+                raise InputError(f"{str(path)!r} is part of the input. Choose another output.")
+            if path.is_dir():
+                raise InputError(f"{str(path)!r} is a folder. Choose another output.")
+        for path in self._paths:
+            if os.path.lexists(path) and not self._overwrite:
+                raise InputError(f"{str(path)!r} exists. Choose another output, or --overwrite.")
+
+    @contextmanager
+    def writing(self, description: dict[str, Any]) -> Iterator[Any]:
+        """Gives the HDF5 file. ``description`` is written as it is when the block ends."""
+        folder = self._paths[0].parent
+        try:
+            with tempfile.TemporaryDirectory(prefix=".ee-control-", dir=folder) as scratch:
+                drafts = _pair(Path(scratch, "draft.h5"))
+                with h5py.File(drafts[0], "w") as file:
+                    yield file
+                drafts[1].write_text(json.dumps(description, indent=2), encoding="utf-8")
+                self._check()  # Again, as converting takes a while.
+                try:
+                    self._publish(drafts)
+                except KeyboardInterrupt:
+                    self._publish(drafts)  # One file without the other is of no use.
+                    raise
+        except OSError as problem:
+            reason = os.strerror(problem.errno) if problem.errno else problem
+            raise InputError(f"Cannot write in {str(folder)!r}: {reason}.") from None
+
+    def _publish(self, drafts: tuple[Path, Path]) -> None:
+        for draft, path in zip(drafts, self._paths):
+            if draft.exists():
+                os.replace(draft, path)
+
+
+def write_arrays(group: Any, name: str, arrays: Any) -> None:
+    """Nested dictionaries become groups. Images are compressed, as ManiSkill does."""
+    if isinstance(arrays, dict):
+        inner = group.create_group(name, track_order=True)
+        for key, value in arrays.items():
+            write_arrays(inner, key, value)
+    else:
+        group.create_dataset(name, data=arrays, compression="gzip" if arrays.ndim > 3 else None)

@@ -1,0 +1,287 @@
+"""``ee-control convert``."""
+
+import json
+import os
+import shutil
+import signal
+from pathlib import Path
+
+import h5py
+import numpy as np
+import pytest
+import torch
+
+from ee_control.cli import convert, main
+from ee_control.maniskill import release, trajectories
+from tests.maniskill.demonstrations import (
+    arrays,
+    description,
+    edit_description,
+    make_env,
+    record_picks,
+    recorder,
+    replay,
+)
+from tests.support import many_envs
+from tests.support.sim import needs_release
+
+CUBE = "env_states/actors/cube"
+needs_batches = needs_release("3.0.0b20", "replay in batches")
+
+
+@pytest.fixture(scope="module")
+def originals(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("originals")
+    record_picks(folder / "picks.h5", [0, 1, 2], steps=40)
+    record_picks(folder / "short.h5", [0, 1], steps=3)
+    return folder
+
+
+@pytest.fixture(autouse=True)
+def folder(originals, tmp_path, monkeypatch):
+    """The working folder. Its name would mislead code that swaps ".h5" for ".json" in paths."""
+    monkeypatch.setattr(convert, "_has_gpu", lambda: False)
+    monkeypatch.chdir(shutil.copytree(originals, tmp_path / "démos.h5 files"))
+    return Path()
+
+
+def contents(folder):
+    return {path.name: path.is_file() and path.read_bytes() for path in folder.iterdir()}
+
+
+def assert_refused(folder, capsys, words, *arguments):
+    before = contents(folder)
+    assert main(["convert", *(arguments or ("short.h5", "out.h5"))]) == 1
+    assert words in capsys.readouterr().err
+    assert contents(folder) == before
+
+
+def robot_states(episode):
+    return next(value for name, value in episode.items() if "articulations" in name)
+
+
+def assert_same_motion(source, output, group="traj_0", tolerance=1e-3):
+    before, after = arrays(source, group), arrays(output, group)
+    assert after.keys() >= {name for name in before if "controller" not in name}
+    np.testing.assert_allclose(after[CUBE][:, :3], before[CUBE][:, :3], atol=tolerance)
+    fingers = (robot_states(episode)[:, 20:22] for episode in (after, before))
+    np.testing.assert_allclose(*fingers, atol=tolerance)
+    hands = (episode["obs"][:, column : column + 3] for episode, column in _hands(after, before))
+    np.testing.assert_allclose(*hands, atol=tolerance)
+    for name in ("success", "terminated", "truncated"):
+        assert (after[name].shape, after[name][-1]) == (before[name].shape, before[name][-1])
+
+
+def _hands(*episodes):
+    """The controller's state comes before the hand's pose in PickCube's 42 or more values."""
+    return [(episode, episode["obs"].shape[1] - 23) for episode in episodes]
+
+
+def test_picks_still_succeed_and_maniskill_replays_them(folder, capsys):
+    before = contents(folder)
+    assert main(["convert", "picks.h5", "out.h5"]) == 0
+    printed = capsys.readouterr()
+    assert "traj_1: success, 39 steps" in printed.out
+    assert "3 episodes, of which 3 succeed" in printed.out
+    assert "119/119" in printed.err
+    after = contents(folder)
+    assert after.keys() - before.keys() == {"out.h5", "out.json"}
+    assert after.items() >= before.items()
+    output = folder / "out.h5"
+    assert_same_motion(folder / "picks.h5", output, "traj_2")
+    assert description(output)["ee_control"]["format_version"] == 1
+    assert description(output)["env_info"]["env_kwargs"]["control_mode"] == "pd_ee_delta_pose"
+    replayed = arrays(replay(output, "--count", "1"))
+    assert replayed["success"][-1]
+    np.testing.assert_allclose(replayed["obs"][:, :9], arrays(output)["obs"][:, :9], atol=1e-3)
+
+
+@needs_batches
+def test_batches_keep_episodes_apart(folder, monkeypatch, capsys):
+    many_envs.install(monkeypatch, "cpu")
+    monkeypatch.setattr(convert, "_has_gpu", lambda: True)
+    assert main(["convert", "picks.h5", "out.h5", "-n", "2", "-c", "pd_ee_target_delta_pose"]) == 0
+    assert "Converting 2 episodes at once" in capsys.readouterr().out
+    episodes = description(folder / "out.h5")["episodes"]
+    assert [(x["episode_seed"], x["success"]) for x in episodes] == [(i, True) for i in range(3)]
+    for index in range(3):
+        assert_same_motion(folder / "picks.h5", folder / "out.h5", f"traj_{index}")
+
+
+@needs_batches
+@pytest.mark.parametrize("reason", ["no PhysX", "without recorded states", "reset options"])
+def test_it_says_why_it_takes_one_episode_at_a_time(folder, monkeypatch, capsys, reason):
+    def refuse(*_, **__):
+        raise RuntimeError("no PhysX")
+
+    many_envs.install(monkeypatch, "cpu")
+    monkeypatch.setattr(many_envs._NoGpuSystem, "__init__", refuse)
+    monkeypatch.setattr(convert, "_has_gpu", lambda: True)
+    if reason == "without recorded states":
+        with h5py.File("short.h5", "r+") as file:
+            del file["traj_1/env_states"]
+    elif reason == "reset options":
+        options = {"reset_kwargs": {"options": {"level": 1}}}
+        edit_description(folder / "short.h5", lambda data: data["episodes"][1].update(options))
+    assert main(["convert", "short.h5", "out.h5"]) == 0
+    printed = capsys.readouterr().out
+    assert reason in printed.splitlines()[0]
+    assert "traj_1: failure, 2 steps; it was recorded as a failure" in printed
+    observations = (arrays(folder / name, "traj_1")["obs"][0] for name in ("short.h5", "out.h5"))
+    np.testing.assert_allclose(*observations, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("recorded", "mode"),
+    [("pd_joint_delta_pos", "pd_ee_pose"), ("pd_joint_target_delta_pos", "pd_ee_delta_pose")],
+)
+def test_other_modes_give_the_same_motion(folder, recorded, mode):
+    if mode == "pd_ee_pose" and release.is_before("3.0.0b10"):
+        pytest.skip("the Panda got this mode in ManiSkill 3.0.0b10")
+    source = record_picks(folder / "deltas.h5", [0], recorded, speed=0.4, steps=8)
+    assert main(["convert", "deltas.h5", "out.h5", "-c", mode]) == 0
+    assert_same_motion(source, folder / "out.h5")
+
+
+def record_jump(path, robot, jump):
+    """Two steps, with the joint targets this far from where the robot starts."""
+    env = recorder(make_env("pd_joint_pos", robot_uids=robot), path)
+    env.reset(seed=0)
+    targets = env.unwrapped.agent.robot.get_qpos()[:, : len(jump)] + torch.tensor(jump)
+    for _ in range(2):
+        env.step(targets)
+    env.close()
+
+
+def test_a_target_beyond_one_action_gets_more_steps(folder, capsys):
+    record_jump(folder / "jump.h5", "panda", [0, 0, 0, 0, 0, 0, 0.25, 0])
+    assert main(["convert", "jump.h5", "out.h5", "-c", "pd_ee_target_delta_pose"]) == 0
+    assert "4 steps (recorded: 2)" in capsys.readouterr().out
+    turns = np.linalg.norm(arrays(folder / "out.h5")["actions"][:, 3:6], axis=1)
+    assert turns == pytest.approx([1, 1, 0.5, 0], abs=1e-2)
+
+
+@needs_release("3.0.0b22", "PickCube with the SO-100")
+def test_a_gripper_that_the_joint_mode_counts_as_arm(folder):
+    record_jump(folder / "jump.h5", "so100", [0.02, -0.02, 0.02, 0, 0, 0.3])
+    assert main(["convert", "jump.h5", "out.h5"]) == 0
+    joints = (arrays(folder / name)["obs"][:, :6] for name in ("jump.h5", "out.h5"))
+    np.testing.assert_allclose(*joints, atol=1e-3)
+
+
+@pytest.mark.parametrize("link", [None, "symlink_to", "hard"])
+@pytest.mark.parametrize("suffix", [".h5", ".json"])
+def test_it_never_overwrites_its_input(folder, capsys, link, suffix):
+    if link == "hard":
+        os.link(f"short{suffix}", f"out{suffix}")
+    elif link:
+        (folder / f"out{suffix}").symlink_to(f"short{suffix}")
+    output = "out.h5" if link else str(folder.resolve() / "short.h5")
+    assert_refused(folder, capsys, "part of the input", "short.h5", output, "--overwrite")
+
+
+@pytest.mark.parametrize("name", ["out.h5", "out.json"])
+def test_it_overwrites_other_files_only_when_told(folder, capsys, name):
+    (folder / name).write_text("mine")
+    assert_refused(folder, capsys, f"{name!r} exists")
+    assert main(["convert", "short.h5", "out.h5", "--overwrite"]) == 0
+    assert len(trajectories.read(folder / "out.h5").episodes) == 2
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_an_interruption_leaves_everything_as_it_was(folder, monkeypatch, number):
+    monkeypatch.setattr(convert, "_report", lambda converted: signal.raise_signal(number))
+    (folder / "out.h5").write_text("mine")
+    before, handler = contents(folder), signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        assert main(["convert", "short.h5", "out.h5", "--overwrite"]) == 130
+    finally:
+        signal.signal(signal.SIGINT, handler)
+    assert contents(folder) == before
+
+
+def test_an_interruption_between_the_two_files_finishes_both(folder, monkeypatch):
+    def replace_then_interrupt(draft, path):
+        os.rename(draft, path)
+        if path.suffix == ".h5":
+            raise KeyboardInterrupt
+
+    output = trajectories.Output(folder / "out.h5", folder / "short.h5", overwrite=False)
+    monkeypatch.setattr(os, "replace", replace_then_interrupt)
+    with pytest.raises(KeyboardInterrupt), output.writing({"whole": True}):
+        pass
+    assert description(folder / "out.h5") == {"whole": True}
+
+
+@pytest.mark.parametrize(
+    ("words", "arguments"),
+    [
+        ("No such file", "absent.h5 out.h5"),
+        ("must end in .h5", "short.json out.h5"),
+        ("must end in .h5", "short.h5 out"),
+        ("Cannot write in 'absent'", "short.h5 absent/out.h5"),
+        ("Did you mean 'pd_ee_delta_pos'", "short.h5 out.h5 -c pd_ee_delta_po"),
+        ("Unknown end-effector mode", "short.h5 out.h5 -c pd_joint_delta_pos"),
+        ("--import 'no_such_tasks' failed", "short.h5 out.h5 --import no_such_tasks"),
+    ],
+)
+def test_wrong_arguments_are_named(folder, capsys, monkeypatch, words, arguments):
+    monkeypatch.syspath_prepend(folder)  # So that the path is put back.
+    assert_refused(folder, capsys, words, *arguments.split())
+
+
+def set_modes(mode):
+    return lambda data: [episode.update(control_mode=mode) for episode in data["episodes"]]
+
+
+@pytest.mark.parametrize(
+    ("words", "change"),
+    [
+        ("'env_info' of the top level is missing", lambda data: data.update(env_info=None)),
+        ("no episodes", lambda data: data["episodes"].clear()),
+        ("episodes[2] must be an object", lambda data: data["episodes"].append(7)),
+        ("same 'episode_id'", lambda data: data["episodes"][1].update(episode_id=0)),
+        ("no traj_9/actions", lambda data: data["episodes"][1].update(episode_id=9)),
+        ("is '1', but must be a whole", lambda data: data["episodes"][1].update(episode_seed="1")),
+        ("share one control mode", lambda data: data["episodes"][1].update(control_mode="x")),
+        ("Did you mean 'PickCube-v1'", lambda data: data["env_info"].update(env_id="PickCub-v1")),
+        ("colour", lambda data: data["env_info"]["env_kwargs"].update(colour=1)),
+        ("must be in a joint mode", set_modes("pd_ee_delta_pos")),
+        ("gives no position targets", set_modes("pd_joint_vel")),
+        ("width 8, but 'pd_joint_pos_vel' takes 15", set_modes("pd_joint_pos_vel")),
+    ],
+)
+def test_faults_in_the_json_are_named(folder, capsys, words, change):
+    edit_description(folder / "short.h5", change)
+    assert_refused(folder, capsys, words)
+
+
+@pytest.mark.parametrize(
+    ("words", "name", "value"),
+    [
+        ("traj_1/actions must be", "actions", np.full((2, 8), np.nan)),
+        ("traj_1/actions has no rows", "actions", np.zeros((0, 8))),
+        ("start of traj_1 does not fit", "env_states/actors/ball", np.zeros((3, 13))),
+    ],
+)
+def test_faults_in_the_arrays_are_named(folder, capsys, words, name, value):
+    if "env_states" in name and release.is_before("3.0.0b7"):
+        name, value = "env_states/actors/cube", np.zeros((3, 2))
+    with h5py.File("short.h5", "r+") as file:
+        file["traj_1"].pop(name, None)
+        file["traj_1"][name] = value
+    assert_refused(folder, capsys, words)
+
+
+@pytest.mark.parametrize(("name", "words"), [("short.h5", "HDF5"), ("short.json", "describes it")])
+def test_a_file_that_was_cut_off_is_named(folder, capsys, name, words):
+    (folder / name).write_bytes((folder / name).read_bytes()[:200])
+    assert_refused(folder, capsys, words)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_json_as_windows_saves_it(folder, encoding):
+    data = {**description(folder / "short.h5"), "source_desc": "télé-opération"}
+    text = json.dumps(data, indent=1, ensure_ascii=False).replace("\n", "\r\n")
+    (folder / "short.json").write_bytes(text.encode(encoding))
+    assert trajectories.read(folder / "short.h5").description == data
