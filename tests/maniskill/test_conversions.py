@@ -77,7 +77,7 @@ def test_the_inverse_in_every_frame(make_one, mode, frame):
     ("settings", "fields"),
     [
         ({}, {"pos_lower": [-0.01, -0.02, 0.0], "pos_upper": [0.05, 0.02, 0.0]}),
-        ({}, {"rot_lower": [-0.1, 0.05, -0.2]}),
+        ({}, {"rot_lower": torch.tensor([-0.1, 0.05, -0.2])}),
         ({}, {"ee_link": "panda_leftfinger"}),
         ({"preset": "maniskill_gpu"}, {}),
         pytest.param(
