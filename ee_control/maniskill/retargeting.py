@@ -79,7 +79,8 @@ class Retargeter:
             return gym.make(task, **kwargs).unwrapped
         except Exception as problem:  # Tasks check their arguments in every possible way.
             raise InputError(
-                f"{task} did not start with {kwargs}: {type(problem).__name__}: {problem}"
+                f"{task} did not start. {type(problem).__name__}: {problem}\n"
+                f"Its arguments, from the JSON's 'env_kwargs', were {kwargs}."
             ) from problem
 
     def _check(self) -> None:

@@ -67,6 +67,8 @@ def _field(parent: Any, where: str, name: str, kind: type, default: Any = None) 
     if not isinstance(parent, dict):
         raise InputError(f"In the JSON, {where} must be an object, not {parent!r:.60}.")
     value = default if parent.get(name) is None else parent[name]
+    if kind is int and isinstance(value, float) and value.is_integer():  # As pandas writes them.
+        value = parent[name] = int(value)
     if type(value) is not kind:
         found = "is missing" if value is None else f"is {value!r:.60}"
         raise InputError(f"In the JSON, {name!r} of {where} {found}, but must be {_KINDS[kind]}.")
@@ -93,6 +95,8 @@ def _recording(file: Any, description: Any) -> Recording:
 def _episode(file: Any, entry: Any, where: str) -> Episode:
     name = f"traj_{_field(entry, where, 'episode_id', int)}"
     _field(entry, where, "control_mode", str)
+    if isinstance(entry.get("episode_seed"), list):  # Some betas write all environments' seeds.
+        entry["episode_seed"] = next(iter(entry["episode_seed"]), None)
     seed = _field(entry, where, "episode_seed", int)
     reset_kwargs = _field(entry, where, "reset_kwargs", dict, {})
     options = _field(reset_kwargs, f"{where}.reset_kwargs", "options", dict, {})

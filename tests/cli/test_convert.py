@@ -238,6 +238,7 @@ def set_modes(mode):
     ("words", "change"),
     [
         ("'env_info' of the top level is missing", lambda data: data.update(env_info=None)),
+        ("is nan, but must be", lambda data: data["env_info"].update(max_episode_steps=np.nan)),
         ("no episodes", lambda data: data["episodes"].clear()),
         ("episodes[2] must be an object", lambda data: data["episodes"].append(7)),
         ("same 'episode_id'", lambda data: data["episodes"][1].update(episode_id=0)),
@@ -248,7 +249,6 @@ def set_modes(mode):
         ("colour", lambda data: data["env_info"]["env_kwargs"].update(colour=1)),
         ("must be in a joint mode", set_modes("pd_ee_delta_pos")),
         ("gives no position targets", set_modes("pd_joint_vel")),
-        ("width 8, but 'pd_joint_pos_vel' takes 15", set_modes("pd_joint_pos_vel")),
     ],
 )
 def test_faults_in_the_json_are_named(folder, capsys, words, change):
@@ -260,13 +260,12 @@ def test_faults_in_the_json_are_named(folder, capsys, words, change):
     ("words", "name", "value"),
     [
         ("traj_1/actions must be", "actions", np.full((2, 8), np.nan)),
+        ("width 7, but 'pd_joint_pos' takes 8", "actions", np.zeros((2, 7))),
         ("traj_1/actions has no rows", "actions", np.zeros((0, 8))),
         ("start of traj_1 does not fit", "env_states/actors/ball", np.zeros((3, 13))),
     ],
 )
 def test_faults_in_the_arrays_are_named(folder, capsys, words, name, value):
-    if "env_states" in name and release.is_before("3.0.0b7"):
-        name, value = "env_states/actors/cube", np.zeros((3, 2))
     with h5py.File("short.h5", "r+") as file:
         file["traj_1"].pop(name, None)
         file["traj_1"][name] = value
@@ -284,4 +283,13 @@ def test_json_as_windows_saves_it(folder, encoding):
     data = {**description(folder / "short.h5"), "source_desc": "télé-opération"}
     text = json.dumps(data, indent=1, ensure_ascii=False).replace("\n", "\r\n")
     (folder / "short.json").write_bytes(text.encode(encoding))
-    assert trajectories.read(folder / "short.h5").description == data
+    assert trajectories.read(folder / "short.h5").description["source_desc"] == "télé-opération"
+
+
+@pytest.mark.parametrize(
+    "changes", [{"episode_seed": [5]}, {"episode_seed": 5.0, "episode_id": 1.0}], ids=str
+)
+def test_numbers_as_maniskill_b12_and_pandas_write_them(folder, changes):
+    edit_description(folder / "short.h5", lambda data: data["episodes"][1].update(changes))
+    episode = trajectories.read(folder / "short.h5").episodes[1]
+    assert f"{episode.name} {episode.seed}" == "traj_1 5"

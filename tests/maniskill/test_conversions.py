@@ -179,7 +179,7 @@ def test_the_follower_stays_within_2_mm(make, mode):
     "fields",
     [
         {"frame": "body_translation:body_aligned_body_rotation", "use_target": True},
-        {"interpolate": True},
+        pytest.param({"interpolate": True}, marks=needs_release("3.0.0b12", "interpolation")),
         {"stiffness": 2000, "damping": 100},
         {"stiffness": 1000, "damping": 200},
     ],
