@@ -12,9 +12,8 @@ from torch import Tensor
 from ee_control.errors import InputError
 from ee_control.maniskill import poses
 from ee_control.maniskill.controllers import EEPosController
-from ee_control.maniskill.episodes import parts_of
 from ee_control.maniskill.joints import DTYPE
-from ee_control.tensors import run_batched
+from ee_control.tensors import Argument
 
 # A clip below these, in metres and radians, is the solver's rounding at the edge of the range.
 _NEGLIGIBLE_CLIP = (1e-5,) * 3 + (1e-4,) * 3
@@ -36,7 +35,8 @@ def action_to_joint_targets(
     Args:
         env: An environment, wrapped or not; or, if it has several arms, one arm's controller.
         action: ``(..., 3 or 6)``, the arm's part only. Leading axes broadcast with the state's.
-        qpos: ``(..., dof)``, the whole robot's joints. By default the current ones.
+        qpos: ``(..., dof)``, the whole robot's joints. By default the current ones. With
+            them given, the setting ``hold`` has nothing to keep.
         target_pose: ``(..., 7)``, the virtual target in the base frame, in the modes that have
             one. By default the current one; needed if ``qpos`` is given.
     """
@@ -54,6 +54,10 @@ def joint_targets_to_action(
     arm = ArmState(env, qpos, target_pose)
     meaning = f"one for each of {', '.join(joint.name for joint in arm.controller.joints)}"
     return arm.action_for(arm.checked("joint_targets", joint_targets, arm.free, meaning))
+
+
+def parts_of(controller: Any) -> list[Any]:
+    return list(getattr(controller, "controllers", {"": controller}).values())
 
 
 def arms_in(env: Any) -> list[Any]:
@@ -77,7 +81,7 @@ def _only_arm(env: Any) -> Any:
             f"This environment has {len(arms)} arms. Pass one's controller instead, such as "
             "agent.controller.controllers['arm']."
         )
-    if len(getattr(arms[0]._chain, "tips", None) or ()) > 1:
+    if len(arms[0]._chain.tips) > 1:
         raise InputError("This controller has several tips, but conversions handle only one.")
     return arms[0]
 
@@ -101,7 +105,16 @@ class ArmState:
         if self._is_exact:
             limits = (arm._chain.lower[: self.free], arm._chain.upper[: self.free])
             self.start = self.start.clamp(*map(self.start.new_tensor, limits))
+        if self._is_exact and arm._program.features.margin:
+            most, lower, upper = (
+                self.start.new_tensor(arm._parameters[name])
+                for name in ("max_joint_step", "inner_lower", "inner_upper")
+            )
+            self.start = self.start.clamp(lower, upper).clamp(self.start - most, self.start + most)
 
+        self._hold: list[Tensor] = []
+        if self.command.holds:
+            self._hold = arm._state_inputs() if qpos is None else self._no_hold()
         self._last_goal: Tensor | None = None
         if self.command.from_last_goal:
             if target_pose is None and qpos is not None:
@@ -119,8 +132,8 @@ class ArmState:
             tensor = torch.as_tensor(values, dtype=DTYPE, device=placement.device)
         except (TypeError, ValueError, RuntimeError) as problem:
             raise InputError(f"{name} must be a tensor or an array of numbers: {problem}") from None
-        placement.check(name, tensor, width, meaning)
-        return tensor
+        accepted: Tensor = placement.accept(tensor, Argument(name, (width,), meaning))
+        return accepted
 
     def checked_pose(self, name: str, pose: Any) -> Tensor:
         meaning = "a position, then a wxyz quaternion, in the base frame"
@@ -129,8 +142,10 @@ class ArmState:
     def step(self, action: Tensor, **parameters: float) -> Sequence[Tensor]:
         """``StepProgram``'s outputs."""
         kernel = self.controller._compiled({**self.controller._parameters, **parameters})
-        inputs = [self._q, action, *([] if self._last_goal is None else [self._last_goal])]
-        return run_batched(kernel, ("qpos", "action", "target_pose"), *inputs)
+        inputs = [self._q, action, *(self._hold if self._last_goal is None else [self._last_goal])]
+        batch = self.check_batch("action", action)
+        rows = (x.expand(*batch, -1).reshape(batch.numel(), x.shape[-1]) for x in inputs)
+        return [y.reshape(batch + y.shape[1:]) for y in kernel(*rows)]
 
     def hand_at(self, joint_targets: Tensor) -> Tensor:
         """``(..., N)`` to the hand's ``(..., 7)`` pose in the base, with the held joints as is."""
@@ -141,9 +156,13 @@ class ArmState:
         return pose
 
     def forget_target(self) -> None:
-        """Move the virtual target, if there is one, back to the hand."""
+        """Move the virtual target, if there is one, back to the hand, and end any hold."""
+        self._hold = self._hold and self._no_hold()
         if self._last_goal is not None:
             self._last_goal = self.hand_at(self.start)
+
+    def _no_hold(self) -> list[Tensor]:
+        return [self.hand_at(self.start), self.start.new_zeros(4)]
 
     def action_for(self, joint_targets: Tensor) -> ArmAction:
         self.check_batch("joint_targets", joint_targets)
@@ -154,10 +173,10 @@ class ArmState:
         first = self.aimed_at(wanted)
         return first if self._is_exact else self._corrected(first, wanted)
 
-    def check_batch(self, name: str, given: Tensor) -> None:
+    def check_batch(self, name: str, given: Tensor) -> torch.Size:
         states = [self._q, *([] if self._last_goal is None else [self._last_goal])]
         try:
-            torch.broadcast_shapes(*(x.shape[:-1] for x in (given, *states)))
+            return torch.Size(torch.broadcast_shapes(*(x.shape[:-1] for x in (given, *states))))
         except (RuntimeError, ValueError):
             raise InputError(
                 f"{name} has shape {tuple(given.shape)}, whose batch shape must match or "

@@ -17,8 +17,7 @@ from torch import Tensor
 
 from ee_control.errors import InputError, unknown_choice
 from ee_control.maniskill import release
-from ee_control.maniskill.conversions import arms_in, joint_targets_to_action
-from ee_control.maniskill.episodes import parts_of
+from ee_control.maniskill.conversions import arms_in, joint_targets_to_action, parts_of
 from ee_control.maniskill.holding import _holding
 from ee_control.maniskill.recording import NOTE_KEY, note_for
 from ee_control.maniskill.trajectories import Episode, Recording

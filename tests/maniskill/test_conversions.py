@@ -93,6 +93,36 @@ def test_the_inverse_under_other_configs(make_one, settings, fields):
     assert_round_trips(moving(make_one, "pd_ee_delta_pose", **fields))
 
 
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"hold": True},
+        {"rotation_vector_actions": True},
+        {"tool_offset": [0.02, 0, 0.1, 0.8, 0, 0.6, 0]},
+        {"limit_margin": {"panda_joint6": 1.5}},  # It starts inside this margin.
+    ],
+    ids=lambda settings: next(iter(settings)),
+)
+def test_the_calls_under_other_settings(make_one, settings):
+    plugin.configure("torch", **settings)
+    env = custom(make_one)
+    arm, action = arm_of(env), torch.tensor([[0.3, 0, -0.2, 0.2, -0.3, 0.4]])
+    back = joint_targets_to_action(env, action_to_joint_targets(env, action)).action
+    assert (back - action).abs().max() < 1e-3
+    for _ in range(3):
+        foretold = action_to_joint_targets(env, action)
+        env.step(with_gripper(action))
+        assert torch.equal(foretold, drive_targets(arm))
+    if "limit_margin" not in settings:
+        assert worst_errors(custom(make_one), turning=True)[0] < 2e-3
+
+
+def test_several_tips_are_refused(make_one):
+    plugin.configure("torch", tips=["panda_hand_tcp", "panda_link4"])
+    with pytest.raises(EEControlError, match="several tips"):
+        action_to_joint_targets(make_one(), torch.zeros(12))
+
+
 def test_euler_angles_are_right_at_gimbal_lock():
     angles = [[0.3, y, -1.2] for y in (math.pi / 2, -math.pi / 2, math.pi / 2 - 1e-7, 0.4)]
     turns = Rotation.from_euler("XYZ", angles)
