@@ -26,6 +26,7 @@ from ee_control.maniskill.articulation import controlled_chain
 from ee_control.maniskill.defaults import defaults_for
 from ee_control.maniskill.joints import DTYPE, as_rows, connect, write_columns
 from ee_control.maniskill.state import StatefulController
+from ee_control.robot.chain import Chain
 from ee_control.tensors import Placement
 
 
@@ -49,8 +50,7 @@ class EEPosController(StatefulController):
         self._many_path = release.many_path(self.scene)
         self._defaults = defaults_for(self.scene)
         settings = self._defaults.settings
-        chain = controlled_chain(self.articulation, self.config, settings.tips)
-        self._chain = fitted_chain(chain, settings)
+        self._chain = chain = self._read_chain()
         self._tip_links = [self.articulation.links_map[name] for name in chain.tips]
         self._tools_in_tips = []
         if settings.tool_offset is not None:
@@ -62,6 +62,12 @@ class EEPosController(StatefulController):
         active = [joint.name for joint in self.articulation.active_joints]
         columns = [active.index(name) for name in self._chain.joint_names]
         self._qpos_columns = torch.tensor(columns, device=self.device)
+
+    def _read_chain(self) -> Chain:
+        settings = self._defaults.settings
+        return fitted_chain(
+            controlled_chain(self.articulation, self.config, settings.tips), settings
+        )
 
     def _initialize_action_space(self) -> None:
         super()._initialize_action_space()
@@ -114,6 +120,12 @@ class EEPosController(StatefulController):
             self.set_drive_targets(self._target_qpos)
 
     def _connect(self, drives: bool) -> Kernel:
+        # A task builds its scene after the controller, and may have changed the robot since.
+        chain = self._read_chain()
+        if chain != self._chain:
+            self._chain = chain
+            vars(self).pop("_forward_kinematics", None)
+            self._compile(self._compiled_for)
         joints, driven = self._chain.joint_names, len(self.joints) if drives else 0
         kernel = connect(self._compiled, self._parameters, self.articulation, joints, driven)
         return self._kernels.setdefault(drives, kernel)

@@ -231,3 +231,16 @@ def test_robots_that_differ_work_or_are_refused(make_many, monkeypatch, separate
         env = make_many(task="Empty-v1")
         place_arm(env, robots.near_rest(3))
         assert_lands(env, 1.0)
+
+
+def test_joints_that_a_task_edits_before_the_first_step_are_seen(make_many):
+    alike, unlike = make_many(), make_many()
+    for env, count in ((alike, 3), (unlike, 1)):
+        elbows = env.agent.robot.joints_map["panda_joint4"]._objs
+        for elbow in elbows[:count]:
+            elbow.limits = np.array([[-2.1, -1.8]], np.float32)
+    action = torch.tensor([[-1.0, 0, 0, 0, 0, 0]] * 3)
+    arm_of(alike).set_action(action)
+    assert arm_of(alike).diagnostics.q[:, 3].tolist() == pytest.approx([-2.1] * 3)
+    with pytest.raises(EEControlError, match="'panda_joint4' differs between environments"):
+        arm_of(unlike).set_action(action)
