@@ -1,0 +1,1 @@
+from tests.maniskill.conftest import make, make_many, make_one  # noqa: F401
