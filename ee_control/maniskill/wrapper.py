@@ -1,0 +1,77 @@
+"""A gymnasium wrapper that reports how well each action could be carried out."""
+
+from __future__ import annotations
+
+from dataclasses import fields
+from typing import Any
+
+import gymnasium as gym
+from mani_skill.envs.sapien_env import BaseEnv
+
+from ee_control.errors import InputError
+from ee_control.maniskill.controllers import EEPosController
+
+_KEY = "ee_control"
+
+
+class DiagnosticsWrapper(gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordConstructorArgs):
+    """Adds each arm's ``Solution`` to a step's ``info``, without synchronising.
+
+    ``info["ee_control"]["arm"]["position_error"]`` is ``(num_envs,)``, on the simulation's device.
+    "arm" is the arm's name in the control mode. With several robots, the robot's name comes first.
+
+    A reset with ``env_idx`` repeats the last step's entry, since ``ManiSkillVectorEnv`` returns
+    that reset's ``info`` in place of the step's. Other resets have no entry.
+    """
+
+    def __init__(self, env: gym.Env[Any, Any]) -> None:
+        task: Any = env.unwrapped if isinstance(env, gym.Env) else None
+        if isinstance(env, gym.vector.VectorEnv) or not isinstance(task, BaseEnv):
+            raise InputError(
+                f"DiagnosticsWrapper takes a ManiSkill environment, not {type(env).__name__}. "
+                "Wrap what gym.make returns, and put any vector environment around that."
+            )
+        if not _arms(task.agent):
+            raise InputError(
+                f"No arm uses ee_control in the mode {getattr(task.agent, 'control_mode', None)!r}."
+                " Choose a pd_ee_* mode, and make the environment with the plugin registered."
+            )
+        gym.utils.RecordConstructorArgs.__init__(self)
+        gym.Wrapper.__init__(self, env)
+        self._task = task
+        self._last: dict[str, Any] = {}
+
+    def step(self, action: Any) -> Any:
+        *results, info = self.env.step(action)
+        # Found anew, because reconfiguring or changing the mode replaces the controllers.
+        self._last = _diagnostics(_arms(self._task.agent))
+        return (*results, self._added_to(info))
+
+    def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> Any:
+        obs, info = self.env.reset(seed=seed, options=options)
+        if "env_idx" not in (options or {}):
+            self._last = {}
+        return obs, self._added_to(info)
+
+    def _added_to(self, info: dict[str, Any]) -> dict[str, Any]:
+        return {**info, _KEY: self._last} if self._last else info
+
+
+def _arms(agent: Any) -> dict[str, Any]:
+    """Our controllers by name, under their robot's name if there are several robots."""
+    if hasattr(agent, "agents_dict"):
+        return {name: arms for name, one in agent.agents_dict.items() if (arms := _arms(one))}
+    controller = getattr(agent, "controller", None)
+    parts = getattr(controller, "controllers", {"arm": controller})
+    return {name: part for name, part in parts.items() if isinstance(part, EEPosController)}
+
+
+def _diagnostics(arms: dict[str, Any]) -> dict[str, Any]:
+    """Plain dictionaries, which ManiSkill's wrappers know how to clone and convert."""
+    found = {}
+    for name, arm in arms.items():
+        if isinstance(arm, dict):
+            found[name] = _diagnostics(arm)
+        elif (solution := arm.diagnostics) is not None:  # None until it gets an action.
+            found[name] = {field.name: getattr(solution, field.name) for field in fields(solution)}
+    return found
