@@ -9,10 +9,7 @@ from mani_skill.utils.sapien_utils import look_at
 
 
 class OneArmTask(BaseEnv):
-    """A subclass's dense reward lies between 0 and 1."""
-
-    camera_eye_m = (1.2, 1.0, 1.0)
-    camera_target_m = (0.3, 0.0, 0.3)
+    """A subclass sets ``camera_eye_m`` and ``camera_target_m``, and rewards from 0 to 1."""
 
     def _camera(self, name, pixels):
         pose = look_at(self.camera_eye_m, self.camera_target_m)

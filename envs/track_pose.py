@@ -51,6 +51,11 @@ class TrackPose(OneArmTask):
         self._phase_rad = torch.zeros(self.num_envs, len(columns), device=device)
         self._rad_per_step = torch.zeros_like(self._phase_rad)
 
+        # Arms differ fivefold in size, so the camera is placed by the hand.
+        hand_m = self._kinematics.pose(self._centre)[:3].cpu()
+        self.camera_target_m = (0.7 * hand_m).tolist()
+        self.camera_eye_m = (hand_m + hand_m.norm() * torch.tensor([1.0, 1.0, 0.6])).tolist()
+
     def _initialize_episode(self, env_idx, options):
         phase, pace = torch.rand(2, len(env_idx), len(self._swing), device=self.device)
         rad_per_s = SLOWEST_RAD_PER_S + (FASTEST_RAD_PER_S - SLOWEST_RAD_PER_S) * pace
