@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import statistics
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 from zipfile import BadZipFile
 
@@ -13,8 +14,9 @@ from tqdm import tqdm
 
 import ee_control.maniskill as plugin
 from ee_control import Chain, Kinematics
-from ee_control.cli import pick
+from ee_control.cli import pick, pictures
 from ee_control.cli.timing import now
+from ee_control.errors import InputError
 from ee_control.maniskill import release
 
 _EPISODES_ON_GPU, _EPISODES_ON_CPU = 256, 16
@@ -27,35 +29,52 @@ class _Record:
     successes: list[bool] = field(default_factory=list)
     errors_m: list[Tensor] = field(default_factory=list)
     seconds: list[float] = field(default_factory=list)
+    solves_in_python: bool = False
+    first_pick: pictures.Pick = field(default_factory=pictures.Pick)
 
 
-def run_demo(episodes: int | None) -> None:
+def run_demo(episodes: int | None, plot: Path | None = None, video: Path | None = None) -> None:
+    """Print the comparison. ``plot`` and ``video`` are files for each controller's first pick."""
+    pictures.check_can_save(plot, video)
+    renders = video is not None
     if plugin.allow_missing_vulkan():
+        if renders:
+            raise InputError(
+                "A video needs a Vulkan driver, and there is none. Install your GPU's, or Mesa's "
+                "lavapipe, which needs no GPU. A plot needs no driver."
+            )
         print("There is no Vulkan driver, so nothing is rendered.")
-    env = _many_environments(episodes or _EPISODES_ON_GPU)
+    env = _many_environments(episodes or _EPISODES_ON_GPU, renders)
     if env is None:
-        env, resets, sim_backend = _make(1, "cpu"), episodes or _EPISODES_ON_CPU, "cpu"
+        env, resets, sim_backend = _make(1, "cpu", renders), episodes or _EPISODES_ON_CPU, "cpu"
     else:
         print(f"Running {env.num_envs} environments at once on {env.device}.")
         resets, sim_backend = 1, "gpu"
     records = {"ee_control": _run(env, resets, "ee_control")}
     plugin.unregister()
     try:
-        records["stock"] = _run(_make(env.num_envs, sim_backend), resets, "stock")
+        records["stock"] = _run(_make(env.num_envs, sim_backend, renders), resets, "stock")
     except RuntimeError as problem:
         # ManiSkill 3.0.0b5 does on a GPU, with torch 2.0 or 2.1.
         print(f"Stock's controller failed: {str(problem).splitlines()[0]}")
     finally:
         plugin.register()
     print(_table(records))
+    picks = {name: record.first_pick for name, record in records.items()}
+    for path, save in ((plot, pictures.save_plot), (video, pictures.save_video)):
+        if path is not None:
+            save(picks, env.control_freq, path)
+            print(f"Saved the first pick of {' and '.join(picks)} in {path}.")
 
 
-def _many_environments(count: int) -> Any:
+def _many_environments(count: int, renders: bool) -> Any:
     """A GPU environment; or None, having said why."""
     reason = "torch sees no CUDA GPU"
-    if _has_gpu():
+    if renders:
+        reason = "a video needs only one"
+    elif _has_gpu():
         try:
-            return _make(count, "gpu")
+            return _make(count, "gpu", renders)
         except (RuntimeError, OSError, BadZipFile) as problem:
             # SAPIEN downloads and unzips PhysX's GPU library at first use.
             reason = f"PhysX's GPU simulation did not start ({problem})"
@@ -63,28 +82,40 @@ def _many_environments(count: int) -> Any:
     return None
 
 
-def _make(num_envs: int, sim_backend: str) -> Any:
+def _make(num_envs: int, sim_backend: str, renders: bool) -> Any:
     import gymnasium  # After the plugin, whose error says what to install.
 
+    rendering = release.state_only_arguments()
+    if renders:
+        # ManiSkill's default renderer needs CUDA. Its first releases have no other to ask for.
+        on_cpu = {"render_backend": "cpu"} if rendering and not _has_gpu() else {}
+        rendering = {"render_mode": "rgb_array", **on_cpu}
     return gymnasium.make(
         "PickCube-v1",
         obs_mode="state",
         control_mode="pd_ee_delta_pose",
         num_envs=num_envs,
         sim_backend=sim_backend,
-        **release.state_only_arguments(),
+        **rendering,
     ).unwrapped
 
 
 def _run(env: Any, resets: int, label: str) -> _Record:
     arm = env.agent.controller.controllers["arm"]
     record = _Record(getattr(arm, "backend", "its own"))
+    if label == "stock":  # 3.0.0b5 keeps the solver on the controller, and a GPU has none.
+        solver = getattr(getattr(arm, "kinematics", arm), "pmodel", None)
+        record.solves_in_python = type(solver).__module__ == "sapien.wrapper.pinocchio_model"
     _measure(arm, record)
     with tqdm(total=resets * pick.STEPS, desc=f"{label:>10}", unit="step") as progress:
         for seed in range(resets):
             env.reset(seed=seed)
             for step in range(pick.STEPS):
                 info = env.step(pick.pick_action(env, step))[-1]
+                if seed == 0:
+                    record.first_pick.reached.append(arm.ee_pose_at_base.raw_pose[0].cpu())
+                    if env.render_mode is not None:
+                        record.first_pick.frames.append(env.render()[0].cpu())
                 progress.update()
             record.successes += info["success"].tolist()
     env.close()
@@ -102,7 +133,11 @@ def _measure(arm: Any, record: _Record) -> None:
         set_action(action)
         record.seconds.append(now(arm.device) - started)
         goal = arm.compute_target_pose(arm.ee_pose_at_base, arm._preprocess_action(action))
-        record.errors_m.append((kinematics.pose(arm._target_qpos)[:, :3] - goal.p).norm(dim=1))
+        targeted = kinematics.pose(arm._target_qpos)
+        record.errors_m.append((targeted[:, :3] - goal.p).norm(dim=1))
+        if len(record.errors_m) <= pick.STEPS:
+            record.first_pick.commanded.append(goal.raw_pose[0].cpu())
+            record.first_pick.targeted.append(targeted[0].cpu())
 
     arm.set_action = measured
 
@@ -133,8 +168,13 @@ def _table(records: dict[str, _Record]) -> str:
         f"{label:<24}" + "".join(f"{cell:>14}" for cell in cells)
         for label, *cells in zip(labels, *columns)
     ]
-    notes = (
+    notes = [
         "Tracking error: from the commanded position to where the joint targets put the hand.",
         "Controller time: the arm's set_action, median per step.",
-    )
+    ]
+    if any(record.solves_in_python for record in records.values()):
+        notes.append(
+            "Stock's time is not a fair one: with the pin package installed, SAPIEN solves in "
+            "Python,\nmany times slower than with its own compiled solver."
+        )
     return "\n".join(["", *rows, "", *notes])

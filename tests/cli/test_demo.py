@@ -1,8 +1,16 @@
 import re
+import sys
 
+import imageio.v2 as imageio
+import numpy as np
 import pytest
+import torch
+from matplotlib.figure import Figure
+from sapien.wrapper.pinocchio_model import PinocchioModel
 
-from ee_control.cli import demo, main
+import ee_control.maniskill as plugin
+from ee_control.cli import demo, main, pick, pictures
+from ee_control.errors import InputError
 from tests.support import many_envs
 
 
@@ -26,6 +34,7 @@ def test_on_a_cpu_it_says_so_and_compares_with_stock(monkeypatch, capsys):
     ours, stock = (float(cell.split()[0]) for cell in row("tracking error, median", output))
     assert ours < 0.01 < stock
     assert len(row("controller time", output)) == 2
+    assert ("not a fair one" in output) == ("pysapien" not in PinocchioModel.__module__)
     assert "100/100" in progress
 
 
@@ -35,15 +44,16 @@ def test_with_a_gpu_it_runs_many_environments(pretend_gpu, monkeypatch, capsys, 
     output = capsys.readouterr().out
     assert "4 environments at once" in output
     assert row("success rate", output)[0] == "4/4"
+    assert "not a fair one" not in output
 
 
 def test_if_gpu_physics_does_not_start_it_says_why(pretend_gpu, monkeypatch, capsys):
     make = demo._make
 
-    def offline(num_envs, sim_backend):
+    def offline(num_envs, sim_backend, renders):
         if sim_backend == "gpu":
             raise ConnectionError("no network")
-        return make(num_envs, sim_backend)
+        return make(num_envs, sim_backend, renders)
 
     monkeypatch.setattr(demo, "_make", offline)
     assert main(["demo", "--episodes", "1"]) == 0
@@ -55,3 +65,61 @@ def test_a_wrong_episode_count_is_named(capsys, count):
     with pytest.raises(SystemExit):
         main(["demo", "--episodes", count])
     assert f"from 1 up, not '{count}'" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("many", [False, True])
+def test_the_plot_shows_the_first_pick(monkeypatch, tmp_path, many):
+    monkeypatch.setattr(demo, "_has_gpu", lambda: many)
+    if many:
+        many_envs.install(monkeypatch, "cpu")
+    figures, savefig = [], Figure.savefig
+    monkeypatch.setattr(Figure, "savefig", lambda f, path: (figures.append(f), savefig(f, path)))
+    demo.run_demo(2, plot=tmp_path / "pick.png")
+    assert imageio.imread(tmp_path / "pick.png").std() > 0
+    heights, misses = figures[0].axes[2:4]
+    commanded_mm, reached_mm = (line.get_ydata() for line in heights.lines[:2])
+    assert len(commanded_mm) == len(reached_mm) == pick.STEPS
+    # The hand comes down to the cube, behind its command, and settles on the last one.
+    assert commanded_mm[0] + 10 < reached_mm[0]
+    assert reached_mm.min() == pytest.approx(20, abs=3)
+    assert reached_mm[-1] == pytest.approx(commanded_mm[-1], abs=1)
+    assert np.median(misses.lines[0].get_ydata()) < 0.01
+
+
+def test_turns_are_in_degrees_and_base_axes():
+    half = 0.5**0.5
+    start, end = torch.tensor([[0, 0, 0, 0, 1, 0, 0], [0, 0, 0, 0, -half, -half, 0]])
+    np.testing.assert_allclose(pictures._turn_deg(start, end), [0, 0, 90], atol=1e-4)
+
+
+def test_the_video_shows_both_controllers(monkeypatch, tmp_path):
+    if plugin.allow_missing_vulkan():
+        pytest.skip("needs a Vulkan driver")
+    monkeypatch.setattr(pick, "STEPS", 4)  # A frame is slow without a GPU.
+    demo.run_demo(1, video=tmp_path / "pick.mp4")
+    frames = np.array(imageio.mimread(tmp_path / "pick.mp4"), dtype=float)
+    assert frames.shape == (4, 512, 1024, 3)
+    for side in np.split(frames, 2, axis=2):
+        assert np.abs(side[-1] - side[0]).max() > 100
+
+
+@pytest.mark.parametrize(
+    ("what", "name", "missing", "words"),
+    [
+        ("plot", "absent/pick.png", None, "absent' does not exist"),
+        ("video", "absent/pick.mp4", None, "absent' does not exist"),
+        ("plot", ".", None, "is a folder"),
+        ("plot", "pick.mp4", None, "Valid choices: '.png'"),
+        ("video", "pick", None, "Valid choices: '.mp4'"),
+        ("plot", "pick.png", "matplotlib", "pip install matplotlib"),
+        ("video", "pick.mp4", "imageio_ffmpeg", "pip install imageio_ffmpeg"),
+        ("video", "pick.mp4", None, "needs a Vulkan driver"),
+    ],
+)
+def test_what_cannot_be_saved_is_refused_first(monkeypatch, tmp_path, what, name, missing, words):
+    monkeypatch.setattr(plugin, "allow_missing_vulkan", lambda: True)
+    monkeypatch.setattr(demo, "_make", lambda *_: pytest.fail("It began to simulate."))
+    if missing:
+        monkeypatch.setitem(sys.modules, missing, None)
+    with pytest.raises(InputError, match=words):
+        demo.run_demo(1, **{what: tmp_path / name})
