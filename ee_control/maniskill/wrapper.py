@@ -47,9 +47,9 @@ class DiagnosticsWrapper(gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordConstr
         self._last = _diagnostics(_arms(self._task.agent))
         return (*results, self._added_to(info))
 
-    def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> Any:
-        obs, info = self.env.reset(seed=seed, options=options)
-        if "env_idx" not in (options or {}):
+    def reset(self, **arguments: Any) -> Any:
+        obs, info = self.env.reset(**arguments)  # Early RecordEpisodes fail on options=None.
+        if "env_idx" not in (arguments.get("options") or {}):
             self._last = {}
         return obs, self._added_to(info)
 
