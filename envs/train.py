@@ -1,0 +1,172 @@
+"""Learn TrackPose-v1 with PPO, with ee_control and with stock: ``python -m envs.train``."""
+
+import argparse
+import json
+import platform
+import shlex
+import sys
+import time
+from contextlib import ExitStack, closing
+from importlib import metadata
+from pathlib import Path
+from unittest import mock
+from zipfile import BadZipFile
+
+import gymnasium as gym
+import torch
+from mani_skill.agents.registration import REGISTERED_AGENTS
+from tqdm import tqdm
+
+import ee_control.maniskill as plugin
+from ee_control.maniskill import release
+from envs import ppo
+from envs.track_pose import EPISODE_STEPS
+
+FORMAT_VERSION = 1
+CONTROLLERS = ("ours", "stock")
+_MODULES_WITH_SOLVER = (
+    "sapien.wrapper.pinocchio_model",
+    "mani_skill.agents.controllers.utils.kinematics",
+)
+_has_gpu = torch.cuda.is_available
+
+
+def make_env(controller, robot, num_envs):
+    """``num_envs`` environments on a GPU; where that does not start, one on the CPU."""
+    arguments = {"obs_mode": "state", "control_mode": "pd_ee_delta_pose", "robot_uids": robot}
+    arguments.update(release.state_only_arguments())
+    with ExitStack() as stack:
+        if controller == "stock":
+            plugin.unregister()
+            stack.callback(plugin.register)
+            _use_compiled_pinocchio(stack)
+        if _has_gpu():
+            try:
+                return gym.make("TrackPose-v1", num_envs=num_envs, sim_backend="gpu", **arguments)
+            except (RuntimeError, OSError, BadZipFile) as problem:
+                print(f"PhysX's GPU simulation did not start, so the CPU runs: {problem}")
+        return gym.make("TrackPose-v1", sim_backend="cpu", **arguments)
+
+
+def _use_compiled_pinocchio(stack):
+    """With the ``pin`` package installed, SAPIEN would give stock a far slower solver in Python."""
+    if sys.platform == "linux":  # Only there does SAPIEN bring its own.
+        from sapien.pysapien_pinocchio import PinocchioModel
+
+        for name in _MODULES_WITH_SOLVER:
+            if hasattr(sys.modules.get(name), "PinocchioModel"):
+                stack.enter_context(mock.patch(f"{name}.PinocchioModel", PinocchioModel))
+
+
+@torch.no_grad()
+def play(env, act, episodes, seeds):
+    """Returns what ``ppo.improve`` takes, and the episodes' means. ``seeds`` gives their seeds."""
+    rounds = []
+    for _ in range(episodes // env.num_envs):
+        obs, steps = [env.reset(seed=next(seeds))[0]], []
+        for _ in range(EPISODE_STEPS):
+            action = act(obs[-1])
+            seen, reward, _, _, info = env.step(action)
+            obs.append(seen)
+            steps.append((action, reward, info["distance_m"], info["angle_rad"]))
+        rounds.append([torch.stack(obs), *map(torch.stack, zip(*steps)), info["success"][None]])
+    obs, actions, rewards, *rest = (torch.cat(parts, dim=1) for parts in zip(*rounds))
+    names = ("reward", "distance_m", "angle_rad", "success")
+    means = {name: round(t.float().mean().item(), 5) for name, t in zip(names, (rewards, *rest))}
+    return (obs, actions, rewards), means
+
+
+def train(env, seed, episodes, updates, label):
+    """Returns each update's means, and those of the final policy without its noise."""
+    torch.manual_seed(seed)
+    started, size = time.process_time(), env.single_action_space.shape[0]
+    seeds = iter(range(1_000_000 * (seed + 1), 2**32))
+
+    def wander(obs):
+        return torch.randn(len(obs), size, device=obs.device) / torch.e
+
+    policy = ppo.Policy(play(env, wander, episodes, seeds)[0][0], size).to(env.device)
+    optimiser = torch.optim.Adam(policy.parameters(), ppo.LEARNING_RATE)
+    curve = []
+    for update in (progress := tqdm(range(updates), desc=label, unit="update")):
+        optimiser.param_groups[0]["lr"] = ppo.LEARNING_RATE * (1 - update / updates)
+        batch, means = play(env, policy.sample, episodes, seeds)
+        ppo.improve(policy, optimiser, *batch)
+        curve.append({"steps": (update + 1) * episodes * EPISODE_STEPS, **means})
+        progress.set_postfix(reward=means["reward"])
+    # The same goals for every run, and none that it trained on.
+    final = play(env, policy.mean, episodes, iter(range(1_000_000)))[1]
+    columns = {name: [point[name] for point in curve] for name in curve[0]}
+    return {
+        "cpu_seconds": round(time.process_time() - started, 1),
+        "final": final,
+        "curve": columns,
+    }
+
+
+def _hardware(device):
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    cpuinfo = Path("/proc/cpuinfo")
+    lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
+    models = [line.split(":")[1].strip() for line in lines if line.startswith("model name")]
+    return f"{(models or [platform.machine()])[0]}, {torch.get_num_threads()} thread(s)"
+
+
+def _parse(words):
+    parser = argparse.ArgumentParser(prog="python -m envs.train", description=__doc__)
+    parser.add_argument("--controller", nargs="+", choices=CONTROLLERS, default=CONTROLLERS)
+    parser.add_argument("--seeds", nargs="+", type=int, default=[0])
+    parser.add_argument("--num-envs", type=int, default=16, help="episodes per update")
+    parser.add_argument("--steps", type=int, default=40_000, help="per run, over all environments")
+    parser.add_argument(
+        "--robot", default="panda", choices=sorted(REGISTERED_AGENTS), metavar="UID"
+    )
+    parser.add_argument("--output", type=Path, default=Path("ppo.json"))
+    options = parser.parse_args(words)
+    if not 0 < options.num_envs * EPISODE_STEPS <= options.steps:
+        parser.error(f"--num-envs must be from 1 up, and --steps at least {EPISODE_STEPS} times it")
+    if not all(0 <= seed < 1000 for seed in options.seeds):
+        parser.error("--seeds must be from 0 to 999")
+    if not options.output.parent.is_dir() or options.output.is_dir():
+        parser.error(f"--output must be a file in a folder that exists, not {options.output}")
+    return options
+
+
+def main(words):
+    options = _parse(words)
+    plugin.allow_missing_vulkan()
+    packages = ("ee-control", "torch", "mani-skill", "sapien", "gymnasium")
+    versions = {"python": platform.python_version(), **{p: metadata.version(p) for p in packages}}
+    results = {
+        "format_version": FORMAT_VERSION,
+        "command": shlex.join(["python", "-m", "envs.train", *words]),
+        "versions": versions,
+        "runs": [],
+    }
+    updates = options.steps // (options.num_envs * EPISODE_STEPS)
+    with ExitStack() as stack:
+        # All first, so that a robot that stock cannot drive fails before any training.
+        envs = {
+            name: stack.enter_context(closing(make_env(name, options.robot, options.num_envs)))
+            for name in options.controller
+        }
+        for seed in options.seeds:
+            for name, wrapped in envs.items():
+                env, label = wrapped.unwrapped, f"{name}, seed {seed}"
+                arm = env.agent.controller.controllers["arm"]
+                run = {
+                    "controller": name,
+                    "backend": getattr(arm, "backend", "stock"),
+                    "seed": seed,
+                }
+                run["environments_at_once"] = env.num_envs
+                run.update(train(env, seed, options.num_envs, updates, label))
+                print(f"{label}: {run['final']}")
+                results["hardware"] = _hardware(env.device)
+                results["runs"].append(run)
+                options.output.write_text(json.dumps(results) + "\n")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])
