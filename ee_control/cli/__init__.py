@@ -24,6 +24,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
         type=_count,
         help="picks per controller (default: 256 at once on a GPU, else 16 one after another)",
     )
+    demo.add_argument(
+        "--plot", type=Path, metavar="FILE", help="save the commanded and the reached pose"
+    )
+    demo.add_argument(
+        "--video", type=Path, metavar="FILE", help="save an .mp4; needs a Vulkan driver"
+    )
     doctor = commands.add_parser("doctor", help="show what is installed and which backends work")
     doctor.add_argument("--json", action="store_true", help="print JSON, for a bug report")
     commands.add_parser("run", usage=run.USAGE, help="run an unchanged program with the plugin on")
@@ -43,7 +49,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         else:
             from ee_control.cli.demo import run_demo  # Late, as only it needs the simulator.
 
-            run_demo(options.episodes)
+            run_demo(options.episodes, options.plot, options.video)
     except EEControlError as problem:
         print(f"ee-control: {problem}", file=sys.stderr)
         return 1

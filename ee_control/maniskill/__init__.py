@@ -36,8 +36,10 @@ from ee_control.maniskill.following import action_to_follow
 from ee_control.maniskill.headless import allow_missing_vulkan
 from ee_control.maniskill.hooks import register, unregister
 from ee_control.maniskill.modes import add_ee_modes
+from ee_control.maniskill.wrapper import DiagnosticsWrapper
 
 __all__ = [
+    "DiagnosticsWrapper",
     "action_to_follow",
     "action_to_joint_targets",
     "add_ee_modes",
