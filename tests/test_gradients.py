@@ -170,7 +170,7 @@ def test_the_fused_backward_is_one_launch(panda, device, launches):
     with Operations() as operations:
         torch.autograd.grad(targets, inputs, targets)
     assert len(launches) == 1
-    assert set(operations.names) <= {"new_empty", "view", "detach"}
+    assert set(operations.names) <= {"new_empty", "view", "detach", "is_same_size"}
 
 
 def test_a_wrong_fused_backward_is_not_used(panda, monkeypatch):

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ee_control.backends.base import Compiled, JointBuffers, Kernel, working_dtype
-from ee_control.backends.modes import needs_torch
+from ee_control.backends.modes import needs_torch, outside_transforms
 from ee_control.backends.torch_arrays import arrays_on
 from ee_control.law.kinematics import Model
 from ee_control.law.program import Parameters, Program
@@ -31,7 +31,8 @@ def compile_program(
             name: value if isinstance(value, int) else xp.constant(np.array(value))
             for name, value in parameters.items()
         }
-        function = program.build(xp, values, model_class)
+        with outside_transforms():
+            function = program.build(xp, values, model_class)
 
         def kernel(*inputs: Tensor) -> list[Tensor]:
             # Inference mode makes each operation cheaper. A peer might keep its tensors.

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from ee_control.backends.autograd import by_autograd, differentiably
 from ee_control.backends.base import Kernel
-from ee_control.backends.modes import outside_transforms
+from ee_control.backends.modes import guarded, outside_transforms
 from ee_control.law.program import Output
 
 _numbers = itertools.count()
@@ -38,7 +38,7 @@ class Operator:
 
 def _run_differentiably(key: str, inputs: list[Tensor]) -> list[Tensor]:
     def forward(*inputs: Tensor) -> Any:
-        with torch._C._AutoDispatchBelowAutograd():
+        with guarded(torch._C._AutoDispatchBelowAutograd):
             return torch.ops.ee_control.run(key, list(inputs))
 
     def gradients(inputs: Sequence[Tensor], cotangents: Sequence[Tensor]) -> Any:

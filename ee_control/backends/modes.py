@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Callable
+from contextlib import contextmanager, nullcontext
+from typing import Any, Callable
 
 import torch
 from torch.autograd import forward_ad
@@ -47,9 +47,16 @@ def needs_torch(*inputs: torch.Tensor) -> bool:
 @contextmanager
 def outside_transforms() -> Iterator[None]:
     """For making tensors that outlive the call, and must work in whichever mode comes next."""
-    guard = torch._C._DisableFuncTorch()  # It acts while it lives, and in torch 2.0 only so.
+    with guarded(torch._C._DisableFuncTorch), torch.inference_mode(False):
+        yield
+
+
+@contextmanager
+def guarded(guard_class: Callable[[], Any]) -> Iterator[None]:
+    """In torch 2.0 a guard is no context manager, and acts for as long as it lives."""
+    guard = guard_class()
     try:
-        with torch.inference_mode(False):
+        with guard if hasattr(guard, "__enter__") else nullcontext():
             yield
     finally:
         del guard

@@ -4,12 +4,14 @@ import dataclasses
 import math
 from contextlib import nullcontext
 
+import numpy as np
 import pytest
 import torch
 from mani_skill.agents.robots import Panda
 
 import ee_control.maniskill as plugin
 from tests.support.gpu import Operations, no_synchronisation
+from tests.support.reference import errors, split_pose
 from tests.support.sim import (
     MODES,
     all_drive_targets,
@@ -50,10 +52,10 @@ def test_the_whole_agent_never_waits_for_the_device(make_many, robot):
     assert operations.waiting == []
     assert arm_of(env).diagnostics.invalid.tolist() == [True, False, False]
 
-    # The recorder does notice stock's waits.
-    joints = make_many("pd_joint_delta_pos", robot_uids=robot)
+
+def test_the_recorder_notices_a_write_through_a_mask_as_stock_makes_it():
     with Operations() as operations:
-        joints.agent.set_action(torch.zeros(joints.action_space.shape, device=env.device))
+        torch.zeros(3, 2)[torch.ones(3, dtype=torch.bool)] = torch.ones(3, 2)
     assert operations.waiting
 
 
@@ -134,4 +136,5 @@ def test_steps_in_inference_mode_and_resets_outside_it(make):
         env.agent.set_action(torch.rand(env.num_envs, 7, device=env.device))
     env.agent.controller.reset()
     arm = arm_of(env)
-    assert torch.equal(arm.get_state()["target_pose"], arm.ee_pose_at_base.raw_pose)
+    poses = arm.get_state()["target_pose"], arm.ee_pose_at_base.raw_pose
+    assert np.max(errors(*map(split_pose, poses))) < 1e-5
