@@ -14,17 +14,18 @@ from typing import Callable, NamedTuple
 
 from ee_control import rotations
 from ee_control.arrays import Array, Arrays, Results, clamp, gram, soft_norm
+from ee_control.law import nudge
 from ee_control.law.command import Aim
 from ee_control.law.kinematics import Pose, twist
 from ee_control.law.program import Values
+from ee_control.law.search import FIRST_CAUTION, Search
 from ee_control.law.task import Task, joined, pieces
 
 LEAST_DAMPING = 1e-6
-"""Keeps a float32 solve meaningful where the Jacobian has lost rank. In any dtype, it keeps a half
+"""Keeps a float32 solve meaningful where the Jacobian has lost rank. In any dtype, it keeps a part
 of the error that is exactly zero from becoming a hard constraint, which could freeze the arm."""
 
 # Caution scales the damping, and is what a row has learnt from its own trials.
-_FIRST_CAUTION = 0.2
 _CAUTION_AFTER_GAIN = 0.5
 _CAUTION_AFTER_LOSS = 8.0
 _MOST_CAUTION = 1e12  # A finished row that a backend keeps must not overflow into a gradient.
@@ -34,61 +35,9 @@ _FAR_M = 0.3
 _ROUNDING_EPS = 8.0
 # Each call goes this share of the way to the rest posture, but no more than the second number.
 _REST_GAIN, _MOST_REST_STEP = 0.5, 0.1
-# A row that is nearer than the first is never nudged. A promise below the second is a stall.
-_LEAST_NUDGED_M, _STALL_M = 1e-4, 1e-5
-# Near a straight elbow the hand retreats by the square of the bend, so the nudge that frees a
-# stuck row goes as the root of its distance. Its result must gain this much per radian squared.
-_NUDGE_PER_ROOT_M, _MOST_NUDGE, _NUDGE_PRICE_M = 3.0, 0.8, 0.004
-_ON_BOUND = 1e-4
+_ON_BOUND = 1e-4  # Nearer than this, a joint would shorten the step to nothing.
 
 Evaluate = Callable[[Array, Array], tuple[Sequence[Pose], Sequence[Array]]]
-
-
-class _Search(NamedTuple):
-    """N counts the joints that may move, H the held ones, and T the tips."""
-
-    active: Array
-    q: Array
-    """``(N,)`` the best joints so far."""
-    error: Array
-    """``(6 T,)`` the task's error there."""
-    lengths: Array
-    """``(2 T,)`` its parts' weighted lengths."""
-    distance: Array
-    """Their sum."""
-    columns: Array
-    """``(N, 6 T)`` the Jacobian there."""
-    caution: Array
-    last_trial: Array
-    """``(N,)``"""
-    pinned: Array
-    """``(N,)`` the joints that the last trial pushed into a bound."""
-    nudging: Array
-    """Whether the next trial is the nudge."""
-    nudged: Array
-    trials: Array
-    half_way: Array
-    """The distance above which a row may be nudged."""
-    kept_q: Array
-    """With the next two, the best before the nudge."""
-    kept_error: Array
-    kept_distance: Array
-    lower: Array
-    upper: Array
-    held: Array
-    """``(H,)``"""
-    goal_positions: Array
-    """``(3 T,)``"""
-    turns_to_goals: Array
-    """``(4 T, 4)``"""
-
-
-def _best(at: _Search) -> Results:
-    return at.q, at.error, at.distance
-
-
-def _kept(at: _Search) -> Results:
-    return at.kept_q, at.kept_error, at.kept_distance
 
 
 class _Proposal(NamedTuple):
@@ -133,20 +82,20 @@ class Solver:
         error, system = task.system([twist(xp, a.translation, a.turn) for a in aims], columns)
         lengths = task.part_weights * task.lengths(error)
         distance = xp.sum(lengths)
-        unmoved = first = _Search(
+        unmoved = first = Search(
             active=xp.flags(True),
             q=start,
             error=error,
             lengths=lengths,
             distance=distance,
             columns=system,
-            caution=xp.constant(_FIRST_CAUTION),
+            caution=xp.constant(FIRST_CAUTION),
             last_trial=start,
             pinned=xp.flags(False, (len(start),)),
             nudging=xp.flags(False),
             nudged=xp.flags(False),
             trials=xp.constant(0.0),
-            half_way=xp.maximum(xp.constant(0.5) * distance, _LEAST_NUDGED_M),
+            half_way=nudge.half_way(xp, distance),
             kept_q=start,
             kept_error=error,
             kept_distance=distance,
@@ -160,20 +109,14 @@ class Solver:
             first = self._moved_to(unmoved, self._toward_rest(unmoved))[0]
         last = xp.iterate(self._try_step, first, self._parameters["max_iterations"])
 
-        def the_better_search() -> Results:
-            moved, before = last.q - start, last.kept_distance
-            price = xp.minimum(_NUDGE_PRICE_M * xp.sum(moved * moved) + _STALL_M, 0.5 * before)
-            in_vain = last.nudged & ~xp.less(last.distance, before - price)
-            return tuple(xp.where(in_vain, *pair) for pair in zip(_kept(last), _best(last)))
-
-        q, remaining, distance = xp.only_if(last.nudged, the_better_search, lambda: _best(last))
+        q, remaining, distance = nudge.better_search(xp, last, start)
         if first is unmoved:
             return q, remaining
         # The rest posture must not cost the hand any ground.
         gained = xp.less(distance, xp.maximum(unmoved.distance, self._parameters["tolerance"]))
         return xp.where(gained, q, start), xp.where(gained, remaining, error)
 
-    def _moved_to(self, at: _Search, q: Array) -> tuple[_Search, Array]:
+    def _moved_to(self, at: Search, q: Array) -> tuple[Search, Array]:
         """The search at other joints, and the sum of its tips' absolute coordinates."""
         xp, task = self._xp, self._task
         tips, columns = self._evaluate(q, at.held)
@@ -189,7 +132,7 @@ class Solver:
         )
         return there, xp.sum(xp.abs(joined(xp, [tip.position for tip in tips])))
 
-    def _try_step(self, at: _Search) -> _Search:
+    def _try_step(self, at: Search) -> Search:
         xp, proposal = self._xp, self._propose(at)
         there, extent = self._moved_to(at, proposal.trial)
 
@@ -205,7 +148,9 @@ class Solver:
         eps = xp.constant(xp.eps)
         may_gain = xp.less(xp.add_product(eps, eps, at.distance), proposal.promise)
 
-        return self._deciding_on_a_nudge(
+        return nudge.decide(
+            xp,
+            self._parameters,
             at._replace(
                 active=is_far & may_gain,
                 q=xp.where(accepted, there.q, at.q),
@@ -223,30 +168,6 @@ class Solver:
             proposal.promise,
         )
 
-    def _deciding_on_a_nudge(self, at: _Search, is_far: Array, promise: Array) -> _Search:
-        """A row that has not come half way keeps what it has, and searches again from elsewhere.
-
-        An outstretched arm that is called back sits on a saddle, where no step shows a gain. Just
-        past it, the elbow would bend the wrong way into its limit.
-        """
-        xp = self._xp
-        gives_up = xp.less(promise, _STALL_M) | ~xp.less(at.trials, self._parameters["nudge_after"])
-        nudging = is_far & ~at.nudged & gives_up & xp.less(at.half_way, at.distance)
-
-        def keeping() -> Results:
-            pairs = zip((*_best(at), _FIRST_CAUTION), (*_kept(at), at.caution))
-            return tuple(xp.where(nudging, *pair) for pair in pairs)
-
-        q, error, distance, caution = xp.only_if(nudging, keeping, lambda: (*_kept(at), at.caution))
-        return at._replace(
-            active=at.active | nudging,
-            nudging=nudging,
-            caution=caution,
-            kept_q=q,
-            kept_error=error,
-            kept_distance=distance,
-        )
-
     def _damped_step(
         self, columns: Array, free_columns: Array, damping: Array, error: Array
     ) -> tuple[Array, Array]:
@@ -259,7 +180,7 @@ class Solver:
         change = xp.sum(columns * pull, axis=1)
         return change if mobility is None else mobility * change, damping * pull
 
-    def _toward_rest(self, at: _Search) -> Array:
+    def _toward_rest(self, at: Search) -> Array:
         """Joints nearer the rest posture, at which the tips have not moved to first order."""
         xp, parameters = self._xp, self._parameters
         wish = _REST_GAIN * parameters["has_rest"] * (parameters["rest_posture"] - at.q)
@@ -270,7 +191,7 @@ class Solver:
         share = _MOST_REST_STEP / xp.maximum(soft_norm(xp, change), _MOST_REST_STEP)
         return clamp(xp, at.q + share * change, at.lower, at.upper)
 
-    def _propose(self, at: _Search) -> _Proposal:
+    def _propose(self, at: Search) -> _Proposal:
         """One damped step. Pinned joints go to their bound, and the others make up the rest."""
         xp, task, floor = self._xp, self._task, self._parameters["damping"]
 
@@ -296,7 +217,7 @@ class Solver:
             trial = xp.where(at.pinned, at.last_trial, shortened)
             pinned = cut_short & ~xp.not_equal(trial, allowed) & ~at.nudging
             is_new = xp.any(pinned ^ at.pinned) | at.nudging
-            (trial,) = xp.only_if(at.nudging, lambda: (self._nudge(at, trial),), lambda: (trial,))
+            trial = nudge.instead_of(xp, self._parameters, self._limits, at, trial)
             return trial, pinned, xp.where(is_new, math.inf, promise)
 
         promise = xp.abs(at.distance - task.distance(left_over))
@@ -304,7 +225,7 @@ class Solver:
         plain = (allowed, xp.flags(False, (len(allowed),)), promise)
         return _Proposal(*xp.only_if(at.pinned | cut_short | at.nudging, at_bounds, lambda: plain))
 
-    def _within_step_bound(self, at: _Search, change: Array, allowed: Array) -> Array:
+    def _within_step_bound(self, at: Search, change: Array, allowed: Array) -> Array:
         """The step, shortened as a whole to where its first joint meets the step bound.
 
         Cutting off many joints at once turns it aside, so that a tight bound would stall the hand.
@@ -318,13 +239,3 @@ class Solver:
         share = xp.smallest(shares)
         shortened = clamp(xp, xp.add_product(at.q, share, change), at.lower, at.upper)
         return xp.where(xp.less(share, shares), shortened, allowed)
-
-    def _nudge(self, at: _Search, otherwise: Array) -> Array:
-        """Joints moved toward the middle of their limits, and a little even from there."""
-        xp = self._xp
-        lower, upper = (clamp(xp, side, at.q - math.tau, at.q + math.tau) for side in self._limits)
-        way = (lower + upper - 2.0 * at.q) / (upper - lower + xp.eps)
-        way = xp.where(xp.less(way, -(xp.eps**0.5)), xp.minimum(way, -0.1), xp.maximum(way, 0.1))
-        most = _MOST_NUDGE * xp.minimum(self._parameters["max_joint_step"], 1.0)
-        size = xp.minimum(_NUDGE_PER_ROOT_M * xp.sqrt(at.distance), most)
-        return xp.where(at.nudging, clamp(xp, at.q + size * way, at.lower, at.upper), otherwise)

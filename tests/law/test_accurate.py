@@ -126,6 +126,15 @@ def test_an_outstretched_arm_comes_back(panda, backend, reference, elbow, settin
     assert (start[0] - reference.pose(q)[0])[:, 0].min() > 0.099
 
 
+def test_coming_back_leaves_a_joint_alone_that_does_not_move_the_tip(panda, backend):
+    position_only = Controller(panda, backend, axis_weights=(1, 1, 1, 0, 0, 0))
+    q, outward = robots.PANDA_REST, torch.tensor([0.1, 0, 0, 0, 0, 0])
+    for delta in [outward] * 40 + [-outward] * 5:
+        q = position_only.step(q, delta)
+    assert q[3] < -1
+    assert q[6] == robots.PANDA_REST[6]
+
+
 def test_a_tight_step_bound_does_not_stall_the_hand(panda, backend, reference):
     q = torch.tensor([[0.071, 0.985, -0.105, -1.035, 0.137, 2.03, 0.73]])
     targets = Controller(panda, backend, max_joint_step=0.1).step(
