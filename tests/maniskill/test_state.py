@@ -156,6 +156,13 @@ def test_reachable_targets_stay_as_stocks_however_far_they_lead(make):
     assert max(leads) > 0.14
 
 
+@pytest.mark.parametrize("mode", [TARGET, DELTA])
+def test_commands_of_a_twentieth_of_a_millimetre_add_up(make, mode):
+    paths = [push(make(mode), 20, 0, size)[-1, :, 1] for size in (0, 5e-4)]
+    # Of 1 mm in all, a delta mode forgets what the drives have not covered.
+    assert (paths[1] - paths[0]).min() > (0.8e-3 if mode == TARGET else 0.3e-3)
+
+
 def sinking_under_one_newton(env, steps, *values):
     hands = arm_of(env).ee_link._objs
     env._before_simulation_step = lambda: [
