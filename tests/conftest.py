@@ -56,7 +56,8 @@ def launches(monkeypatch):
     return made
 
 
-def pytest_collection_finish():
+def pytest_runtest_setup():
     # ManiSkill collects garbage whenever it builds or closes a scene. Setting aside everything that
-    # has been imported makes that quick.
+    # has been imported or cached so far makes that quick.
+    gc.collect()
     gc.freeze()

@@ -31,7 +31,7 @@ model.jacobian_mixed_frame_pytorch(torch.zeros(16, 7, device=device))
 
 def test_the_table_says_what_really_happens(panda, tmp_path):
     path = tmp_path / "panda.urdf"
-    path.write_text(shared.plain_urdf(panda))
+    path.write_text(shared.plain_urdf(panda._branches[0]))
     command = [sys.executable, "-c", AS_REPORTED, path, shared.TIP_LINK]
     done = subprocess.run(command, capture_output=True, text=True)
     predicted = " ".join(package_reasons("fast_kinematics"))
@@ -53,7 +53,7 @@ def test_auto_passes_over_it_for_that_reason_and_steps(panda, monkeypatch):
     assert torch.equal(controller.step(q, delta), Controller(panda, "torch").step(q, delta))
 
     # On a torch that the table does not list, the trial in a subprocess would catch the same.
-    problem = fast_kinematics._trial_problem(shared.plain_urdf(panda), 7, "cpu")
+    problem = fast_kinematics._trial_problem(shared.plain_urdf(panda._branches[0]), 7, "cpu")
     assert (REPORTED if REPORTED in reason else "ImportError") in problem
 
 
