@@ -124,7 +124,7 @@ class EEPosController(StatefulController):
         chain = self._read_chain()
         if chain != self._chain:
             self._chain = chain
-            vars(self).pop("_forward_kinematics", None)
+            self.__dict__.pop("_forward_kinematics", None)
             self._compile(self._compiled_for)
         joints, driven = self._chain.joint_names, len(self.joints) if drives else 0
         kernel = connect(self._compiled, self._parameters, self.articulation, joints, driven)
