@@ -105,6 +105,14 @@ def test_the_gripper_gets_the_targets_that_stock_gives_it(make, backend, fields)
         torch.testing.assert_close(*seen, rtol=0, atol=1e-7)
 
 
+def test_a_steps_results_can_be_saved_together(make, tmp_path):
+    arm = arm_of(make("pd_ee_target_delta_pose"))
+    arm.set_action(arm_action(arm))
+    results = {**vars(arm.diagnostics), **arm.get_state()}
+    torch.save(results, tmp_path / "step.pt")
+    torch.testing.assert_close(torch.load(tmp_path / "step.pt"), results, rtol=0, atol=0)
+
+
 def test_a_replaced_set_drive_targets_is_still_called(make):
     arm = arm_of(make())
     arm.set_action(arm_action(arm))

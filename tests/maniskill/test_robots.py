@@ -41,7 +41,8 @@ from tests.support.sim import (
 BUNDLED = [
     uid
     for uid, spec in REGISTERED_AGENTS.items()
-    if os.path.exists(str(spec.agent_cls.urdf_path or spec.agent_cls.mjcf_path))
+    if spec.agent_cls.__module__.startswith("mani_skill")
+    and os.path.exists(str(spec.agent_cls.urdf_path or spec.agent_cls.mjcf_path))
 ]
 
 

@@ -85,7 +85,9 @@ class _Outputs(Sequence[Tensor]):
 
     def __getitem__(self, index: Any) -> Any:
         is_flag, *place = self.views[index]
-        return (self._memory.view(torch.bool) if is_flag else self._memory).as_strided(*place)
+        if is_flag:  # A copy, because torch.save refuses two dtypes in one allocation.
+            return self._memory.view(torch.bool).as_strided(*place).clone()
+        return self._memory.as_strided(*place)
 
 
 class _Unread:
