@@ -83,12 +83,13 @@ def from_rotation_vector(xp: Arrays, vector: Array) -> Array:
     return xp.concat([xp.stack([xp.cos(half)]), vector * (xp.sin(half) / angle)])
 
 
-def to_rotation_vector(xp: Arrays, quaternion: Array) -> Array:
-    """The shortest ``(3,)`` rotation vector. The quaternion need not have unit length."""
+def to_vector_and_half_angle(xp: Arrays, quaternion: Array) -> tuple[Array, Array]:
+    """The shortest ``(3,)`` rotation vector, and half its length. The quaternion's may be any."""
     w, xyz = quaternion[0], quaternion[1:]
     sine = soft_norm(xp, xyz)
     twice = xp.where(xp.less(w, xp.constant(0.0)), -2.0, 2.0)
-    return (xyz * (twice / sine)) * xp.atan2(sine, xp.abs(w))
+    half_angle = xp.atan2(sine, xp.abs(w))
+    return (xyz * (twice / sine)) * half_angle, half_angle
 
 
 def from_euler_xyz(xp: Arrays, angles: Array) -> Array:

@@ -24,6 +24,13 @@ def test_a_million_rows_are_each_solved_as_if_alone(panda, device):
     assert torch.equal(targets, controller.step(q, delta).repeat(1024, 1))
 
 
+def test_the_reference_gives_the_same_answers_piece_by_piece(panda):
+    controller = Controller(panda, "torch", preset="maniskill_gpu")
+    q, delta = robots.near_rest(1000), robots.full_size_deltas(1000)
+    targets = controller.step(q.repeat(17, 1), delta.repeat(17, 1))
+    assert torch.allclose(targets, controller.step(q, delta).repeat(17, 1), atol=1e-5)
+
+
 @pytest.mark.parametrize("rows", [3, 33])
 def test_rows_can_lie_beyond_32_bit_indices(panda, rows):
     stride = 2**32 // (rows - 1) + 7

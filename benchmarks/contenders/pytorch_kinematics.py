@@ -107,6 +107,7 @@ def global_ik(robot, device, within_m, within_rad):
             pos_tolerance=within_m,
             rot_tolerance=within_rad,
             num_retries=4,
+            regularlization=1e-6,  # With its default, one singular row in thousands stops them all.
             joint_limits=limits,
             early_stopping_any_converged=True,
         )

@@ -10,10 +10,13 @@ import torch
 from torch import Tensor
 
 from ee_control.backends.base import Compiled, JointBuffers, Kernel, working_dtype
-from ee_control.backends.modes import needs_torch, outside_transforms
+from ee_control.backends.modes import is_transformed, needs_torch, outside_transforms
 from ee_control.backends.torch_arrays import arrays_on
 from ee_control.law.kinematics import Model
 from ee_control.law.program import Parameters, Program
+
+# Beyond this, the intermediate arrays leave a processor's cache, and take gigabytes.
+_MOST_CPU_ROWS = 8192
 
 
 def reasons_not_to_run(device: torch.device, dtype: torch.dtype) -> list[str]:
@@ -35,6 +38,9 @@ def compile_program(
             function = program.build(xp, values, model_class)
 
         def kernel(*inputs: Tensor) -> list[Tensor]:
+            if device.type == "cpu" and not is_transformed() and len(inputs[0]) > _MOST_CPU_ROWS:
+                pieces = map(kernel, *(x.split(_MOST_CPU_ROWS) for x in inputs))
+                return [torch.cat(output) for output in zip(*pieces)]
             # Inference mode makes each operation cheaper. A peer might keep its tensors.
             plain = model_class is Model and not needs_torch(*inputs)
             with torch.inference_mode() if plain else nullcontext():

@@ -16,7 +16,7 @@ from ee_control import rotations
 from ee_control.arrays import Array, Arrays, Results, clamp, gram, soft_norm
 from ee_control.law import nudge
 from ee_control.law.command import Aim
-from ee_control.law.kinematics import Pose, twist
+from ee_control.law.kinematics import Pose
 from ee_control.law.program import Values
 from ee_control.law.search import FIRST_CAUTION, Search
 from ee_control.law.task import Task, joined, pieces
@@ -79,8 +79,7 @@ class Solver:
         ``columns`` are those at ``start``. Returns the joints, and the task's error there.
         """
         xp, task = self._xp, self._task
-        error, system = task.system([twist(xp, a.translation, a.turn) for a in aims], columns)
-        lengths = task.part_weights * task.lengths(error)
+        error, lengths, system = task.system([(a.translation, a.turn) for a in aims], columns)
         distance = xp.sum(lengths)
         unmoved = first = Search(
             active=xp.flags(True),
@@ -121,12 +120,11 @@ class Solver:
         xp, task = self._xp, self._task
         tips, columns = self._evaluate(q, at.held)
         goals = zip(pieces(at.goal_positions, len(tips)), pieces(at.turns_to_goals, len(tips)))
-        twists = [
-            twist(xp, position - tip.position, xp.sum(turn_to * tip.quaternion, axis=1))
+        moves = [
+            (position - tip.position, xp.sum(turn_to * tip.quaternion, axis=1))
             for tip, (position, turn_to) in zip(tips, goals)
         ]
-        error, system = task.system(twists, columns)
-        lengths = task.part_weights * task.lengths(error)
+        error, lengths, system = task.system(moves, columns)
         there = at._replace(
             q=q, error=error, lengths=lengths, distance=xp.sum(lengths), columns=system
         )

@@ -27,11 +27,6 @@ def move_between(xp: Arrays, tip: Pose, goal: Pose) -> tuple[Array, Array]:
     return goal.position - tip.position, turn
 
 
-def twist(xp: Arrays, translation: Array, turn: Array) -> Array:
-    """A move as ``(6,)``: metres, then a rotation vector."""
-    return xp.concat([translation, rotations.to_rotation_vector(xp, turn)])
-
-
 class Model:
     """One branch as constant tables. S counts its moving joints, and N the chain's joints."""
 

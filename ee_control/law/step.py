@@ -12,7 +12,7 @@ from ee_control import rotations
 from ee_control.arrays import Array, Arrays, clamp, is_not_finite, soft_norm
 from ee_control.law import accurate, goals, single_step
 from ee_control.law.command import Aim, Command, aim, scaled
-from ee_control.law.kinematics import Model, Pose, move_between, twist
+from ee_control.law.kinematics import Model, Pose, move_between
 from ee_control.law.program import Output, Parameters, RowFunction, Values, sample_joints
 from ee_control.law.settings import Settings
 from ee_control.law.task import Task, joined, pieces
@@ -252,8 +252,8 @@ class _Step:
 
     def _error_at(self, q: Array, held: Array, aims: list[Aim]) -> Array:
         xp, (tips, columns) = self._xp, self._evaluate(q, held)
-        twists = [twist(xp, *move_between(xp, tip, each.goal)) for tip, each in zip(tips, aims)]
-        return self._task.system(twists, columns)[0]
+        moves = [move_between(xp, tip, each.goal) for tip, each in zip(tips, aims)]
+        return self._task.system(moves, columns)[0]
 
     def _diagnose(self, target: Array, error: Array, invalid: Array) -> list[Array]:
         xp, task, (lower, upper) = self._xp, self._task, self._inner_limits

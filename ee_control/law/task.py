@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from ee_control import rotations
 from ee_control.arrays import Array, Arrays, soft_norm
 from ee_control.law.program import Values
 
@@ -19,13 +20,24 @@ class Task:
         mask = tuple(map(float, axes))
         self._weights = parameters["axis_weights"] * xp.constant(mask) if axes else None
 
-    def system(self, twists: Sequence[Array], columns: Sequence[Array]) -> tuple[Array, Array]:
-        """The ``(6 T,)`` error and its ``(N, 6 T)`` Jacobian, from each tip's own."""
-        error = joined(self._xp, twists)
+    def system(
+        self, moves: Sequence[tuple[Array, Array]], columns: Sequence[Array]
+    ) -> tuple[Array, Array, Array]:
+        """The ``(6 T,)`` error, its parts' weighted lengths, and its ``(N, 6 T)`` Jacobian.
+
+        ``moves`` has each tip's translation and quaternion to its goal.
+        """
+        xp, twists, lengths = self._xp, [], []
+        for translation, turn in moves:
+            vector, half_angle = rotations.to_vector_and_half_angle(xp, turn)
+            twists.append(xp.concat([translation, vector]))
+            # The next trial waits for these, and the angle is known sooner than the vector's norm.
+            lengths += [soft_norm(xp, translation), half_angle + half_angle]
         if self._weights is None:
-            return error, joined(self._xp, columns, axis=1)
-        exact = [self._of_rotation_vector(*pair) for pair in zip(twists, columns)]
-        return self._weights * error, self._weights * joined(self._xp, exact, axis=1)
+            return joined(xp, twists), self.part_weights * xp.stack(lengths), joined(xp, columns, 1)
+        error = self._weights * joined(xp, twists)
+        exact = joined(xp, [self._of_rotation_vector(*pair) for pair in zip(twists, columns)], 1)
+        return error, self.part_weights * self.lengths(error), self._weights * exact
 
     def _of_rotation_vector(self, twist: Array, columns: Array) -> Array:
         """How the joints change the error's rotation vector, which is not their angular velocity

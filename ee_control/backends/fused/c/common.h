@@ -31,32 +31,45 @@ typedef struct {
 #define EE_SHIFT EE_REAL(EE_DOUBLE ? 6755399441055744.0 : 12582912.0)
 EE_INLINE real ee_shifted_half_turns(real x) { return x * EE_REAL(1 / EE_PI) + EE_SHIFT; }
 
-/* x less its whole half turns. Pi comes in three parts, of which the first two are short enough
-   to multiply exactly. The clamp acts only where x is too large to hold an angle at all. */
+/* x less its whole half turns. Pi comes in parts whose products are exact, as any is inside a
+   fused multiply-add. */
 EE_INLINE real ee_reduce(real x) {
     const real k = ee_shifted_half_turns(x) - EE_SHIFT;
+#if !EE_DOUBLE && (defined(__FMA__) || defined(__CUDA_ARCH__))
+    x = x - k * EE_REAL(3.14159274101257324);
+    x = x - k * EE_REAL(EE_PI - 3.14159274101257324);
+#else
     x = x - k * EE_REAL(3.140625);
     x = x - k * EE_REAL(9.67502593994140625e-4);
     x = x - k * EE_REAL(1.509957990978376432e-7);
-    return ee_minimum(ee_maximum(x, EE_REAL(-1.7)), EE_REAL(1.7));
+#endif
+    return x;
 }
 
+/* The bound acts only where x was too large to hold an angle at all. */
+EE_INLINE real ee_bounded_square(real r) { return ee_minimum(r * r, EE_REAL(3)); }
+
 EE_INLINE real ee_sin(real x) {
-    const real r = ee_reduce(x), square = r * r;
+    const real r = ee_reduce(x), square = ee_bounded_square(r);
     return ee_negate_if_odd(ee_shifted_half_turns(x), r * EE_SIN_SERIES(square));
 }
 
 EE_INLINE real ee_cos(real x) {
-    const real r = ee_reduce(x), square = r * r;
+    const real r = ee_reduce(x), square = ee_bounded_square(r);
     return ee_negate_if_odd(ee_shifted_half_turns(x), EE_COS_SERIES(square));
 }
 
 /* Measures from the nearest multiple of pi / 4, which leaves a tangent below tan(pi / 8). */
 EE_INLINE real ee_atan2(real y, real x) {
-    const real up = ee_abs(y), across = ee_abs(x);
+    const real up = ee_abs(y), across = ee_abs(x), eighth = EE_REAL(0.41421356237309503);
+    /* Most errors are small angles. The rest of the function gives those the same bits. */
+    if (!EE_RARELY(ee_any(ee_not(ee_less(up, eighth * x))))) {
+        const real t = y / x, square = t * t;
+        return t * EE_ATAN_SERIES(square);
+    }
     const flag steep = ee_less(across, up);
     const real least = ee_where(steep, across, up), most = ee_where(steep, up, across);
-    const flag diagonal = ee_less(EE_REAL(0.41421356237309503) * most, least);
+    const flag diagonal = ee_less(eighth * most, least);
     const real rise = ee_where(diagonal, least - most, least);
     const real run = ee_where(diagonal, least + most, most);
     const real t = rise / ee_where(ee_less_equal(run, EE_REAL(0)), EE_REAL(1), run);

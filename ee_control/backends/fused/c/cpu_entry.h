@@ -1,4 +1,6 @@
+#define _GNU_SOURCE
 #include <pthread.h>
+#include <sched.h>
 
 #define EE_ROWS_PER_CLAIM 256 /* A multiple of every lane count. */
 #define EE_MOST_THREADS 256
@@ -117,6 +119,17 @@ static void *ee_work(void *shared) {
     }
 }
 
+/* Linux may queue a new thread behind its busy parent, and move it only milliseconds later. */
+static void ee_avoid_this_core(pthread_attr_t *placement) {
+#ifdef __GLIBC__
+    cpu_set_t allowed;
+    const int here = sched_getcpu();
+    if (here < 0 || sched_getaffinity(0, sizeof allowed, &allowed) != 0) return;
+    CPU_CLR(here, &allowed);
+    if (CPU_COUNT(&allowed) > 0) pthread_attr_setaffinity_np(placement, sizeof allowed, &allowed);
+#endif
+}
+
 /* Threads live for one call. A pool, OpenMP's included, would not survive a fork. If a thread
    cannot start, the others take its rows. */
 void ee_kernel(const void *packed_call, int threads) {
@@ -125,9 +138,15 @@ void ee_kernel(const void *packed_call, int threads) {
     int started = 0;
     __builtin_memcpy(&job.call, packed_call, sizeof job.call);
     job.next_row = 0;
-    while (started < threads - 1 && started < EE_MOST_THREADS &&
-           pthread_create(&helpers[started], 0, ee_work, &job) == 0)
-        ++started;
+    if (threads > 1) {
+        pthread_attr_t placement;
+        pthread_attr_init(&placement);
+        ee_avoid_this_core(&placement);
+        while (started < threads - 1 && started < EE_MOST_THREADS &&
+               pthread_create(&helpers[started], &placement, ee_work, &job) == 0)
+            ++started;
+        pthread_attr_destroy(&placement);
+    }
     ee_work(&job);
     while (started > 0) pthread_join(helpers[--started], 0);
 }
