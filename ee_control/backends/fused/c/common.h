@@ -32,7 +32,7 @@ typedef struct {
 EE_INLINE real ee_shifted_half_turns(real x) { return x * EE_REAL(1 / EE_PI) + EE_SHIFT; }
 
 /* x less its whole half turns. Pi comes in parts whose products are exact, as any is inside a
-   fused multiply-add. */
+   fused multiply-add. An x too large to hold an angle at all is left large, and may end as NaN. */
 EE_INLINE real ee_reduce(real x) {
     const real k = ee_shifted_half_turns(x) - EE_SHIFT;
 #if !EE_DOUBLE && (defined(__FMA__) || defined(__CUDA_ARCH__))
@@ -46,16 +46,13 @@ EE_INLINE real ee_reduce(real x) {
     return x;
 }
 
-/* The bound acts only where x was too large to hold an angle at all. */
-EE_INLINE real ee_bounded_square(real r) { return ee_minimum(r * r, EE_REAL(3)); }
-
 EE_INLINE real ee_sin(real x) {
-    const real r = ee_reduce(x), square = ee_bounded_square(r);
+    const real r = ee_reduce(x), square = r * r;
     return ee_negate_if_odd(ee_shifted_half_turns(x), r * EE_SIN_SERIES(square));
 }
 
 EE_INLINE real ee_cos(real x) {
-    const real r = ee_reduce(x), square = ee_bounded_square(r);
+    const real r = ee_reduce(x), square = r * r;
     return ee_negate_if_odd(ee_shifted_half_turns(x), EE_COS_SERIES(square));
 }
 
