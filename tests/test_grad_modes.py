@@ -1,14 +1,12 @@
 """The ways in which training loops differentiate, and the failures that they keep meeting."""
 
-import gc
-
 import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
 from ee_control import Controller, Kinematics
 from ee_control.backends import torch_arrays
-from tests.support import robots
+from tests.support import heap, robots
 from tests.support.gpu import needs_gpu
 from tests.test_gradients import CALLS, call_and_inputs, gradients
 
@@ -84,25 +82,39 @@ def test_checkpointing(panda, backend):
     assert torch.equal(found, gradients(step, *inputs))
 
 
-def test_truncated_backpropagation_keeps_memory_flat(panda, backend):
-    psutil = pytest.importorskip("psutil", reason="reads the process's memory with psutil")
-    # The single step keeps the reference quick.
-    step = Controller(
-        panda, backend, preset="accurate" if backend == "fused" else "maniskill_gpu"
-    ).step
+def bytes_gained(step, windows):
+    """By truncated backpropagation through windows of ten steps, after the first tenth of them."""
     gain, q = torch.ones(6, requires_grad=True), robots.near_rest(16)
     delta, used = 0.1 * robots.full_size_deltas(16), []
-    for window in range(1000):
+    for window in range(windows):
         for index in range(10):
             q = step(q, (-1) ** index * gain * delta)
         q.sum().backward()
         q = q.detach()
-        if window in (99, 999):
-            gc.collect()
-            used.append(psutil.Process().memory_info().rss)
+        if window + 1 in (windows // 10, windows):
+            used.append(heap.held_bytes())
     assert gain.grad.isfinite().all()
-    # Keeping as little as each step's inputs would take 7 MB.
-    assert used[1] - used[0] < 2e6
+    return used[1] - used[0]
+
+
+FLAT_BYTES = 500_000
+
+
+def test_truncated_backpropagation_keeps_memory_flat(panda, backend):
+    # The single step keeps the reference quick.
+    preset = "accurate" if backend == "fused" else "maniskill_gpu"
+    assert bytes_gained(Controller(panda, backend, preset=preset).step, 1000) < FLAT_BYTES
+
+
+@pytest.mark.parametrize("leak", [lambda q: q.detach(), lambda q: float(q.detach()[0, 0])])
+def test_a_leak_of_one_tensor_or_one_number_a_step_would_show(panda, leak):
+    controller, leaked = Controller(panda, "fused"), []
+
+    def step(q, delta):
+        leaked.append(leak(q))
+        return controller.step(q, delta)
+
+    assert bytes_gained(step, 200) > FLAT_BYTES
 
 
 @pytest.mark.parametrize("name", CALLS)
