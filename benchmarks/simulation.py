@@ -13,7 +13,7 @@ import torch
 from scipy.spatial.transform import Rotation
 
 from benchmarks.checks import judge_targets
-from benchmarks.contenders import Entry, Skipped, stock
+from benchmarks.contenders import Entry, Skipped
 from benchmarks.levels import Verdict
 from benchmarks.robots import Commands, uniform_actions
 from tests.support.reference import as_array, join_pose
@@ -98,8 +98,10 @@ class Simulation:
 
     def entry(self, backend, mode, caller):
         """``backend`` is None for stock. ``caller`` is ``"arm"``, ``"agent"`` or ``"env"``."""
+        from ee_control.maniskill.stock import with_compiled_solver
+
         env, agent = self.env, self.env.agent
-        with self._implementation(backend), stock.with_compiled_pinocchio():
+        with self._implementation(backend), with_compiled_solver():
             agent.controllers.pop(mode, None)
             agent.set_control_mode(mode)
             controller = agent.controller

@@ -21,7 +21,8 @@ try:
     import torch
     from tqdm import tqdm
 
-    from benchmarks import levels, machine, plot, report, results, robots, runner
+    from benchmarks import levels, plot, report, results, robots, runner, versions
+    from ee_control.cli.hardware import hardware
 except ModuleNotFoundError as problem:
     sys.exit(f"{problem}. The benchmark needs what `scripts/install.sh test` installs.")
 
@@ -136,9 +137,9 @@ def measure(planned, options, arguments, scratch):
         "format_version": results.FORMAT_VERSION,
         "command": results.without_paths(shlex.join(["python", "benchmarks/step.py", *arguments])),
         "device": options.device.type,
-        "hardware": machine.hardware(options.device),
+        "hardware": hardware(options.device),
         "threads": options.threads,
-        "versions": machine.versions(),
+        "versions": versions.installed(),
         "results": [],
     }
     loaded = {name: robots.load(name, scratch) for name in {robot for _, robot in planned}}

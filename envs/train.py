@@ -9,7 +9,6 @@ import time
 from contextlib import ExitStack, closing
 from importlib import metadata
 from pathlib import Path
-from unittest import mock
 from zipfile import BadZipFile
 
 import gymnasium as gym
@@ -18,16 +17,13 @@ from mani_skill.agents.registration import REGISTERED_AGENTS
 from tqdm import tqdm
 
 import ee_control.maniskill as plugin
-from ee_control.maniskill import release
+from ee_control.cli.hardware import hardware
+from ee_control.maniskill import release, stock
 from envs import ppo
 from envs.track_pose import EPISODE_STEPS
 
 FORMAT_VERSION = 1
 CONTROLLERS = ("ours", "stock")
-_MODULES_WITH_SOLVER = (
-    "sapien.wrapper.pinocchio_model",
-    "mani_skill.agents.controllers.utils.kinematics",
-)
 _has_gpu = torch.cuda.is_available
 
 
@@ -39,23 +35,13 @@ def make_env(controller, robot, num_envs):
         if controller == "stock":
             plugin.unregister()
             stack.callback(plugin.register)
-            _use_compiled_pinocchio(stack)
+            stack.enter_context(stock.with_compiled_solver())
         if _has_gpu():
             try:
                 return gym.make("TrackPose-v1", num_envs=num_envs, sim_backend="gpu", **arguments)
             except (RuntimeError, OSError, BadZipFile) as problem:
                 print(f"PhysX's GPU simulation did not start, so the CPU runs: {problem}")
         return gym.make("TrackPose-v1", sim_backend="cpu", **arguments)
-
-
-def _use_compiled_pinocchio(stack):
-    """With the ``pin`` package installed, SAPIEN would give stock a far slower solver in Python."""
-    if sys.platform == "linux":  # Only there does SAPIEN bring its own.
-        from sapien.pysapien_pinocchio import PinocchioModel
-
-        for name in _MODULES_WITH_SOLVER:
-            if hasattr(sys.modules.get(name), "PinocchioModel"):
-                stack.enter_context(mock.patch(f"{name}.PinocchioModel", PinocchioModel))
 
 
 @torch.no_grad()
@@ -102,15 +88,6 @@ def train(env, seed, episodes, updates, label):
         "final": final,
         "curve": columns,
     }
-
-
-def _hardware(device):
-    if device.type == "cuda":
-        return torch.cuda.get_device_name(device)
-    cpuinfo = Path("/proc/cpuinfo")
-    lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
-    models = [line.split(":")[1].strip() for line in lines if line.startswith("model name")]
-    return f"{(models or [platform.machine()])[0]}, {torch.get_num_threads()} thread(s)"
 
 
 def _parse(words):
@@ -163,7 +140,7 @@ def main(words):
                 run["environments_at_once"] = env.num_envs
                 run.update(train(env, seed, options.num_envs, updates, label))
                 print(f"{label}: {run['final']}")
-                results["hardware"] = _hardware(env.device)
+                results["hardware"] = f"{hardware(env.device)}, {torch.get_num_threads()} thread(s)"
                 results["runs"].append(run)
                 options.output.write_text(json.dumps(results) + "\n")
 

@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import sys
-from contextlib import nullcontext
 from functools import partial
 from types import SimpleNamespace
-from unittest import mock
 from xml.etree import ElementTree
 
 import torch
@@ -14,24 +11,11 @@ import torch
 from benchmarks.contenders import Entry
 
 
-def with_compiled_pinocchio():
-    """A context in which stock builds the one-environment solver that a plain install has.
-
-    Once the ``pin`` package is installed, as the reference here needs, SAPIEN takes a loop in
-    Python instead, which is tens of times slower.
-    """
-    if sys.platform != "linux":  # Only there does SAPIEN bring its own.
-        return nullcontext()
-    from sapien.pysapien_pinocchio import PinocchioModel
-
-    return mock.patch(
-        "mani_skill.agents.controllers.utils.kinematics.PinocchioModel", PinocchioModel
-    )
-
-
 def solver(robot, device, batched):
     """Stock reads only names and indices from an articulation, so it needs no simulator here."""
     from mani_skill.agents.controllers.utils.kinematics import Kinematics
+
+    from ee_control.maniskill.stock import with_compiled_solver
 
     names = list(robot.chain.joint_names)
     root = SimpleNamespace(active_index=None, parent_link=None)
@@ -47,7 +31,7 @@ def solver(robot, device, batched):
         links_map={link.name: link for link in links},
         active_joints=[link.joint for link in links if link.joint.active_index is not None],
     )
-    with with_compiled_pinocchio():
+    with with_compiled_solver():
         stock = Kinematics(str(robot.urdf), robot.chain.tip, articulation, torch.arange(len(names)))
     if batched and device.type != "cuda":
         stock._setup_gpu()  # What it does by itself when its simulation is on a GPU.

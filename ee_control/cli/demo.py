@@ -17,7 +17,7 @@ from ee_control import Chain, Kinematics
 from ee_control.cli import pick, pictures
 from ee_control.cli.timing import now
 from ee_control.errors import InputError
-from ee_control.maniskill import release
+from ee_control.maniskill import release, stock
 
 _EPISODES_ON_GPU, _EPISODES_ON_CPU = 256, 16
 _has_gpu = torch.cuda.is_available
@@ -29,7 +29,6 @@ class _Record:
     successes: list[bool] = field(default_factory=list)
     errors_m: list[Tensor] = field(default_factory=list)
     seconds: list[float] = field(default_factory=list)
-    solves_in_python: bool = False
     first_pick: pictures.Pick = field(default_factory=pictures.Pick)
 
 
@@ -53,7 +52,8 @@ def run_demo(episodes: int | None, plot: Path | None = None, video: Path | None 
     records = {"ee_control": _run(env, resets, "ee_control")}
     plugin.unregister()
     try:
-        records["stock"] = _run(_make(env.num_envs, sim_backend, renders), resets, "stock")
+        with stock.with_compiled_solver():
+            records["stock"] = _run(_make(env.num_envs, sim_backend, renders), resets, "stock")
     except RuntimeError as problem:
         # ManiSkill 3.0.0b5 does on a GPU, with torch 2.0 or 2.1.
         print(f"Stock's controller failed: {str(problem).splitlines()[0]}")
@@ -103,9 +103,6 @@ def _make(num_envs: int, sim_backend: str, renders: bool) -> Any:
 def _run(env: Any, resets: int, label: str) -> _Record:
     arm = env.agent.controller.controllers["arm"]
     record = _Record(getattr(arm, "backend", "its own"))
-    if label == "stock":  # 3.0.0b5 keeps the solver on the controller, and a GPU has none.
-        solver = getattr(getattr(arm, "kinematics", arm), "pmodel", None)
-        record.solves_in_python = type(solver).__module__ == "sapien.wrapper.pinocchio_model"
     _measure(arm, record)
     with tqdm(total=resets * pick.STEPS, desc=f"{label:>10}", unit="step") as progress:
         for seed in range(resets):
@@ -172,9 +169,4 @@ def _table(records: dict[str, _Record]) -> str:
         "Tracking error: from the commanded position to where the joint targets put the hand.",
         "Controller time: the arm's set_action, median per step.",
     ]
-    if any(record.solves_in_python for record in records.values()):
-        notes.append(
-            "Stock's time is not a fair one: with the pin package installed, SAPIEN solves in "
-            "Python,\nmany times slower than with its own compiled solver."
-        )
     return "\n".join(["", *rows, "", *notes])

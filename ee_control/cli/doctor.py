@@ -15,6 +15,7 @@ from ee_control import Chain, Controller, EEControlError, Kinematics
 from ee_control.backends.chooser import BACKENDS
 from ee_control.backends.fused import cache, cpu, nvrtc
 from ee_control.backends.versions import installed_version
+from ee_control.cli.hardware import hardware
 from ee_control.cli.timing import now
 from ee_control.isolation import Failed, call_in_subprocess
 from ee_control.robot.chain import cut_chain
@@ -36,8 +37,8 @@ def run_doctor(as_json: bool) -> None:
 def _examine() -> dict[str, Any]:
     gpus = range(torch.cuda.device_count() if torch.cuda.is_available() else 0)
     devices = {
-        "cpu": f"{platform.machine()}, {torch.get_num_threads()} threads",
-        **{f"cuda:{index}": torch.cuda.get_device_name(index) for index in gpus},
+        "cpu": f"{hardware(torch.device('cpu'))}, {torch.get_num_threads()} threads",
+        **{f"cuda:{index}": hardware(torch.device("cuda", index)) for index in gpus},
     }
     arm = _example_arm()
     return {

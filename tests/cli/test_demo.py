@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 import torch
 from matplotlib.figure import Figure
-from sapien.wrapper.pinocchio_model import PinocchioModel
 
 import ee_control.maniskill as plugin
 from ee_control.cli import demo, main, pick, pictures
 from ee_control.errors import InputError
 from tests.support import many_envs
+from tests.support.sim import stock_solver_of
 
 
 def row(label, output):
@@ -34,8 +34,22 @@ def test_on_a_cpu_it_says_so_and_compares_with_stock(monkeypatch, capsys):
     ours, stock = (float(cell.split()[0]) for cell in row("tracking error, median", output))
     assert ours < 0.01 < stock
     assert len(row("controller time", output)) == 2
-    assert ("not a fair one" in output) == ("pysapien" not in PinocchioModel.__module__)
     assert "100/100" in progress
+
+
+def test_stock_gets_its_compiled_solver(monkeypatch):
+    solvers, measure = [], demo._measure
+
+    def measure_and_look(arm, record):
+        if record.backend == "its own":
+            solvers.append(stock_solver_of(arm))
+        measure(arm, record)
+
+    monkeypatch.setattr(demo, "_has_gpu", lambda: False)
+    monkeypatch.setattr(demo, "_measure", measure_and_look)
+    monkeypatch.setattr(pick, "STEPS", 2)
+    demo.run_demo(1)
+    assert ["pysapien" in type(solver).__module__ for solver in solvers] == [True]
 
 
 def test_with_a_gpu_it_runs_many_environments(pretend_gpu, monkeypatch, capsys, device):
@@ -44,7 +58,6 @@ def test_with_a_gpu_it_runs_many_environments(pretend_gpu, monkeypatch, capsys, 
     output = capsys.readouterr().out
     assert "4 environments at once" in output
     assert row("success rate", output)[0] == "4/4"
-    assert "not a fair one" not in output
 
 
 def test_if_gpu_physics_does_not_start_it_says_why(pretend_gpu, monkeypatch, capsys):

@@ -4,10 +4,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from ee_control.maniskill import release
 from envs import plot, ppo, train
 from tests.support import many_envs
-from tests.support.sim import arm_of
+from tests.support.sim import arm_of, stock_solver_of
 
 TINY = ["--num-envs", "2", "--steps", "200"]
 
@@ -55,7 +54,7 @@ def test_both_controllers_run_on_repeatable_seeds(tmp_path):
 def test_stock_gets_its_compiled_solver():
     train.plugin.allow_missing_vulkan()
     env = train.make_env("stock", "panda", 1).unwrapped
-    solver = (arm_of(env) if release.is_before("3.0.0b7") else arm_of(env).kinematics).pmodel
+    solver = stock_solver_of(arm_of(env))
     env.close()
     assert "pysapien" in type(solver).__module__
 

@@ -25,6 +25,11 @@ def arm_of(agent):
     return next(part for part in parts if isinstance(part, PDEEPosController))
 
 
+def stock_solver_of(arm):
+    """For one environment. 3.0.0b5 keeps it on the controller."""
+    return getattr(arm, "kinematics", arm).pmodel
+
+
 def panda_with(**fields):
     """A user's own agent: the Panda, with these fields changed in its end-effector configs."""
 

@@ -1,4 +1,4 @@
-"""What a run was made on."""
+"""The versions that a run was made with."""
 
 from __future__ import annotations
 
@@ -7,9 +7,6 @@ import platform
 import subprocess
 from contextlib import suppress
 from importlib import metadata
-from pathlib import Path
-
-import torch
 
 from benchmarks.contenders import find_peers, pytorch_kinematics
 
@@ -19,17 +16,7 @@ _PACKAGES = (
 )
 
 
-def hardware(device):
-    if device.type == "cuda":
-        return torch.cuda.get_device_name(device)
-    cpuinfo = Path("/proc/cpuinfo")
-    text = cpuinfo.read_text() if cpuinfo.exists() else ""
-    models = [line.split(":")[1].strip() for line in text.splitlines() if "model name" in line]
-    vectors = " with AVX-512" if "avx512f" in text else " with AVX2" if "avx2" in text else ""
-    return (models or [platform.processor()])[0] + vectors
-
-
-def versions():
+def installed():
     find_peers()
     found = {"python": platform.python_version()}
     for package in _PACKAGES:
