@@ -12,14 +12,14 @@ from torch import Tensor
 from ee_control.maniskill import release
 from ee_control.maniskill.controllers import EEPosController
 from ee_control.maniskill.gripper import GripperStep, has_simple_mimics, is_plain
-from ee_control.maniskill.holding import hold_bad_rows
+from ee_control.maniskill.joint_actions import hold_bad_rows
 from ee_control.maniskill.joints import as_rows, write_columns
 
 StockStep = Callable[[Any, Any], Any]
 
 
-def set_action(combined: Any, action: Any, stock_set_action: StockStep) -> Any:
-    """Replaces ``CombinedController.set_action``."""
+def set_action(stock_set_action: StockStep, combined: Any, action: Any) -> Any:
+    """Wraps ``CombinedController.set_action``."""
     robot = vars(combined).get("_ee_control_robot")
     if robot is None:
         robot = combined._ee_control_robot = _Robot(combined)

@@ -13,6 +13,7 @@ from ee_control.errors import InputError
 from ee_control.maniskill import poses
 from ee_control.maniskill.controllers import EEPosController
 from ee_control.maniskill.joints import DTYPE
+from ee_control.maniskill.parts import arms_in
 from ee_control.tensors import Argument
 
 # A clip below these, in metres and radians, is the solver's rounding at the edge of the range.
@@ -54,18 +55,6 @@ def joint_targets_to_action(
     arm = ArmState(env, qpos, target_pose)
     meaning = f"one for each of {', '.join(joint.name for joint in arm.controller.joints)}"
     return arm.action_for(arm.checked("joint_targets", joint_targets, arm.free, meaning))
-
-
-def parts_of(controller: Any) -> list[Any]:
-    return list(getattr(controller, "controllers", {"": controller}).values())
-
-
-def arms_in(env: Any) -> list[Any]:
-    """The controllers of ours that are in use, of all the environment's agents."""
-    agent = getattr(getattr(env, "unwrapped", None), "agent", None)
-    agents = [] if agent is None else getattr(agent, "agents", [agent])
-    parts = (part for each in agents for part in parts_of(each.controller))
-    return [part for part in parts if isinstance(part, EEPosController)]
 
 
 def _only_arm(env: Any) -> Any:

@@ -36,12 +36,12 @@ def defaults_for(scene: Any) -> Defaults:
     # Reconfiguring rebuilds the scene, agent and controllers, but hands on this one object.
     memory = vars(release.sim_config(scene))
     if "_ee_control_defaults" not in memory:
-        memory["_ee_control_defaults"] = _current()
+        memory["_ee_control_defaults"] = current()
     defaults: Defaults = memory["_ee_control_defaults"]
     return defaults
 
 
-def _current() -> Defaults:
+def current() -> Defaults:
     text = os.environ.get(VARIABLE, "").strip() or "{}"
     try:
         return _check(**json.loads(text))

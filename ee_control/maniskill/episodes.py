@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterator, Mapping
-from typing import Any, Callable
+from typing import Any
 
 import torch
 from mani_skill.agents.controllers.base_controller import DictController
@@ -13,40 +13,27 @@ from torch import Tensor
 
 from ee_control.errors import InputError
 from ee_control.maniskill.controllers import EEPosController
+from ee_control.maniskill.parts import parts_beside_our_arms
 from ee_control.maniskill.resetting import RESETTING, mask_of, resetting
 
 _AFTER_RESET = "_ee_control_after_reset"
-Path = tuple[str, ...]
 
 
-def replacements() -> list[tuple[type, str, Any]]:
+def wrappers() -> list[tuple[Any, str, Any]]:
     """For ``hooks``. None of them changes anything for a robot whose arm is not ours."""
-    wrappers: list[tuple[type, str, Callable[..., Any]]] = [
+    return [
         (BaseEnv, "reset", _reset),
         (BaseEnv, "get_state_dict", _get_state_dict),
         (BaseEnv, "set_state_dict", _set_state_dict),
         (BaseEnv, "set_state", _set_state),
         (DictController, "reset", _reset_parts),
     ]
-    return [(owner, name, _around(getattr(owner, name), ours)) for owner, name, ours in wrappers]
 
 
-def _around(stock: Callable[..., Any], ours: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(stock)
-    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
-        return ours(stock, self, *args, **kwargs)
-
-    return method
-
-
-def _parts(env: Any) -> Iterator[tuple[Path, Any]]:
-    """Each controller of the robots whose arm is ours, and its place in a state dict."""
-    agent = getattr(env, "agent", None)
-    for uid, each in getattr(agent, "agents_dict", {} if agent is None else {None: agent}).items():
-        parts = getattr(each.controller, "controllers", {None: each.controller})
-        if any(isinstance(part, EEPosController) for part in parts.values()):
-            for name, part in parts.items():
-                yield tuple(key for key in ("controller", uid, name) if key is not None), part
+def _parts(env: Any) -> Iterator[tuple[list[str], Any]]:
+    """Each part whose state we keep, after its keys in a state dict."""
+    for *names, part in parts_beside_our_arms(env):
+        yield ["controller", *(name for name in names if name is not None)], part
 
 
 def _reset(stock: Any, env: Any, seed: Any = None, options: Any = None) -> Any:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import multiprocessing
 import os
-from typing import Any
+from typing import Any, Callable
 
 from mani_skill.agents.controllers import PDEEPosControllerConfig, PDEEPoseControllerConfig
 from mani_skill.agents.controllers.base_controller import CombinedController
@@ -20,23 +20,30 @@ def register() -> None:
     """Make controllers built from now on use ee_control. Importing the plugin calls this."""
     if _replaced:
         return
-    stock_set_action = CombinedController.set_action
-
-    @functools.wraps(stock_set_action)
-    def set_action(self: Any, action: Any) -> Any:
-        return combined.set_action(self, action, stock_set_action)
-
+    wrappers = [
+        (CombinedController, "set_action", combined.set_action),
+        *episodes.wrappers(),
+        *recording.wrappers(),
+    ]
     for owner, name, ours in (
         (PDEEPosControllerConfig, "controller_cls", EEPosController),
         (PDEEPoseControllerConfig, "controller_cls", EEPoseController),
-        (CombinedController, "set_action", set_action),
-        *episodes.replacements(),
-        *recording.replacements(),
+        *((owner, name, _around(getattr(owner, name), ours)) for owner, name, ours in wrappers),
     ):
         _replaced.append((owner, name, getattr(owner, name)))
         setattr(owner, name, ours)
     modes.add_to_bundled_arms()
     _inherited_by_workers()[__name__] = _Inheritance()
+
+
+def _around(stock: Callable[..., Any], ours: Callable[..., Any]) -> Callable[..., Any]:
+    """What stands in for a stock function. ``ours`` gets that function, then its arguments."""
+
+    @functools.wraps(stock)
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        return ours(stock, *args, **kwargs)
+
+    return wrapped
 
 
 def unregister() -> None:

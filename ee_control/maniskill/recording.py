@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import json
 import warnings
 from dataclasses import asdict
@@ -15,38 +14,32 @@ from mani_skill.utils.wrappers.record import RecordEpisode
 from ee_control.backends.versions import installed_version
 from ee_control.law.settings import Settings
 from ee_control.maniskill import defaults
-from ee_control.maniskill.conversions import arms_in
-from ee_control.maniskill.episodes import _around
+from ee_control.maniskill.parts import arms_in
 
 NOTE_KEY = "ee_control"
 _FORMAT_VERSION = 1
 _STATE_OF_EVERY_MODE = ("actors", "articulations")
 
 
-def replacements() -> list[tuple[Any, str, Any]]:
+def wrappers() -> list[tuple[Any, str, Any]]:
     """For ``hooks``. ``replay_trajectory`` runs as ``__main__``, so these are what it calls."""
-    methods: dict[str, Any] = {
-        "__init__": _start,
-        "reset": _reset,
-        "step": _settled,
-        "flush_trajectory": _settled,
-    }
-    stock_load_json = io_utils.load_json
-
-    @functools.wraps(stock_load_json)
-    def load_json(filename: Any) -> Any:
-        data = stock_load_json(filename)
-        # A module that imported this function by name keeps it after unregister().
-        if io_utils.load_json is load_json and isinstance(data, dict) and NOTE_KEY in data:
-            problem = _mismatch(data[NOTE_KEY], note_for(defaults._current().settings))
-            if problem:
-                warnings.warn(f"{str(filename)!r} {problem}", stacklevel=1)
-        return data
-
     return [
-        (io_utils, "load_json", load_json),
-        *((RecordEpisode, n, _around(getattr(RecordEpisode, n), f)) for n, f in methods.items()),
+        (io_utils, "load_json", _load_json),
+        (RecordEpisode, "__init__", _start),
+        (RecordEpisode, "reset", _reset),
+        (RecordEpisode, "step", _settled),
+        (RecordEpisode, "flush_trajectory", _settled),
     ]
+
+
+def _load_json(stock: Any, filename: Any) -> Any:
+    data = stock(filename)
+    # A module that imported this function by name keeps it after unregister().
+    if io_utils.load_json is not stock and isinstance(data, dict) and NOTE_KEY in data:
+        problem = _mismatch(data[NOTE_KEY], note_for(defaults.current().settings))
+        if problem:
+            warnings.warn(f"{str(filename)!r} {problem}", stacklevel=1)
+    return data
 
 
 def note_for(settings: Settings) -> dict[str, Any]:

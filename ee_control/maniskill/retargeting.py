@@ -17,8 +17,9 @@ from torch import Tensor
 
 from ee_control.errors import InputError, unknown_choice
 from ee_control.maniskill import release
-from ee_control.maniskill.conversions import arms_in, joint_targets_to_action, parts_of
-from ee_control.maniskill.holding import _holding
+from ee_control.maniskill.conversions import joint_targets_to_action
+from ee_control.maniskill.joint_actions import action_to_hold, action_to_set
+from ee_control.maniskill.parts import arms_in, parts_of
 from ee_control.maniskill.recording import NOTE_KEY, note_for
 from ee_control.maniskill.trajectories import Episode, Recording
 
@@ -201,10 +202,10 @@ class Retargeter:
             elif (columns := self._same_in_source(part)) is not None:
                 # A delta or a velocity must not be applied a second time.
                 piece = torch.where(
-                    repeating[:, None], _holding(part, targets), recorded[:, columns]
+                    repeating[:, None], action_to_hold(part, targets), recorded[:, columns]
                 )
             else:
-                piece = _joint_action(part, own_targets)
+                piece = action_to_set(part, own_targets)
             pieces.append(piece)
         return torch.cat(pieces, dim=1), saturated
 
@@ -225,18 +226,6 @@ class Retargeter:
         entry.update(control_mode=self._mode, elapsed_steps=length)
         entry["reset_kwargs"] = {"seed": episode.seed, "options": episode.options}
         return Converted(episode, entry, arrays)
-
-
-def _joint_action(part: Any, targets: Tensor) -> Tensor:
-    """The action under which one of stock's joint position controllers sets these targets."""
-    if part.config.use_delta:
-        targets = targets - (part._target_qpos if part.config.use_target else part.qpos)
-    width = part.single_action_space.shape[0]
-    action = targets[:, getattr(part, "control_joint_indices", slice(width))]
-    if part._normalize_action:
-        low, high = part.action_space_low, part.action_space_high
-        action = ((2 * action - high - low) / (high - low)).clamp(-1.0, 1.0)
-    return action
 
 
 def _copy(tensors: Any) -> Any:

@@ -10,6 +10,7 @@ from mani_skill.envs.sapien_env import BaseEnv
 
 from ee_control.errors import InputError
 from ee_control.maniskill.controllers import EEPosController
+from ee_control.maniskill.parts import arms_in, parts_beside_our_arms
 
 _KEY = "ee_control"
 
@@ -31,7 +32,7 @@ class DiagnosticsWrapper(gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordConstr
                 f"DiagnosticsWrapper takes a ManiSkill environment, not {type(env).__name__}. "
                 "Wrap what gym.make returns, and put any vector environment around that."
             )
-        if not _arms(task.agent):
+        if not arms_in(task):
             raise InputError(
                 f"No arm uses ee_control in the mode {getattr(task.agent, 'control_mode', None)!r}."
                 " Choose a pd_ee_* mode, and make the environment with the plugin registered."
@@ -44,7 +45,7 @@ class DiagnosticsWrapper(gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordConstr
     def step(self, action: Any) -> Any:
         *results, info = self.env.step(action)
         # Found anew, because reconfiguring or changing the mode replaces the controllers.
-        self._last = _diagnostics(_arms(self._task.agent))
+        self._last = _diagnostics(self._task)
         return (*results, self._added_to(info))
 
     def reset(self, **arguments: Any) -> Any:
@@ -57,21 +58,11 @@ class DiagnosticsWrapper(gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordConstr
         return {**info, _KEY: self._last} if self._last else info
 
 
-def _arms(agent: Any) -> dict[str, Any]:
-    """Our controllers by name, under their robot's name if there are several robots."""
-    if hasattr(agent, "agents_dict"):
-        return {name: arms for name, one in agent.agents_dict.items() if (arms := _arms(one))}
-    controller = getattr(agent, "controller", None)
-    parts = getattr(controller, "controllers", {"arm": controller})
-    return {name: part for name, part in parts.items() if isinstance(part, EEPosController)}
-
-
-def _diagnostics(arms: dict[str, Any]) -> dict[str, Any]:
+def _diagnostics(task: Any) -> dict[str, Any]:
     """Plain dictionaries, which ManiSkill's wrappers know how to clone and convert."""
-    found = {}
-    for name, arm in arms.items():
-        if isinstance(arm, dict):
-            found[name] = _diagnostics(arm)
-        elif (solution := arm.diagnostics) is not None:  # None until it gets an action.
-            found[name] = {field.name: getattr(solution, field.name) for field in fields(solution)}
+    found: dict[str, Any] = {}
+    for robot, name, part in parts_beside_our_arms(task):
+        if isinstance(part, EEPosController) and (solution := part.diagnostics) is not None:
+            arms = found if robot is None else found.setdefault(robot, {})
+            arms[name or "arm"] = {x.name: getattr(solution, x.name) for x in fields(solution)}
     return found
