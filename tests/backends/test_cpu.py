@@ -1,13 +1,15 @@
 import math
 import platform
+import re
 import shutil
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 
-from ee_control import Controller
+from ee_control import Controller, Kinematics
 from ee_control.backends import fused
 from ee_control.backends.fused import cpu
 from ee_control.law.program import Output
@@ -59,6 +61,20 @@ def test_one_call_per_step_on_torchs_thread_count(panda, monkeypatch, three_thre
     in_parts = [controller.step(*part) for part in zip(q.split(2000), delta.split(2000))]
     assert calls == [3] + [1] * 6
     assert torch.equal(threaded, torch.cat(in_parts))
+
+
+@pytest.mark.skipif(
+    not Path("/sys/kernel/mm/transparent_hugepage").exists(), reason="needs Linux's huge pages"
+)
+def test_a_large_result_asks_for_huge_pages(panda):
+    kinematics, q = Kinematics(panda, "fused"), robots.near_rest(1024)
+    jacobians = kinematics.jacobian(q.repeat(256, 1))
+    assert torch.equal(jacobians, kinematics.jacobian(q).repeat(256, 1, 1))
+    maps = Path("/proc/self/smaps").read_text(errors="replace")
+    areas = re.findall(r"^(\w+)-(\w+) .*?^VmFlags:(.*?)$", maps, re.MULTILINE | re.DOTALL)
+    middle = jacobians[len(jacobians) // 2].data_ptr()
+    (flags,) = (flags for start, end, flags in areas if int(start, 16) <= middle < int(end, 16))
+    assert "hg" in flags.split()
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="the flags are for x86-64")

@@ -1,6 +1,7 @@
 #define _GNU_SOURCE
 #include <pthread.h>
 #include <sched.h>
+#include <sys/mman.h>
 
 #define EE_ROWS_PER_CLAIM 256 /* A multiple of every lane count. */
 #define EE_MOST_THREADS 256
@@ -130,6 +131,16 @@ static void ee_avoid_this_core(pthread_attr_t *placement) {
 #endif
 }
 
+/* A large allocation is mostly fresh pages. Faulting them in 4 KiB at a time would take several
+   times as long as computing a Jacobian. The threshold is NumPy's. */
+static void ee_ask_for_huge_pages(void *output, unsigned long long bytes) {
+#ifdef MADV_HUGEPAGE
+    const unsigned long long page = 2 << 20, skipped = -(unsigned long long)output % page;
+    if (bytes >= 2 * page)
+        madvise((char *)output + skipped, (bytes - skipped) / page * page, MADV_HUGEPAGE);
+#endif
+}
+
 /* Threads live for one call. A pool, OpenMP's included, would not survive a fork. If a thread
    cannot start, the others take its rows. */
 void ee_kernel(const void *packed_call, int threads) {
@@ -138,6 +149,10 @@ void ee_kernel(const void *packed_call, int threads) {
     int started = 0;
     __builtin_memcpy(&job.call, packed_call, sizeof job.call);
     job.next_row = 0;
+#define EE_ADVISE(index, offset, width, is_flag)                                        \
+    if (!is_flag)                                                                       \
+        ee_ask_for_huge_pages(job.call.output[index], job.call.rows * width * sizeof(scalar));
+    EE_OUTPUTS(EE_ADVISE)
     if (threads > 1) {
         pthread_attr_t placement;
         pthread_attr_init(&placement);
