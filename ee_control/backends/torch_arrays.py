@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from ee_control.arrays import Array, Results, State
+from ee_control.backends.lookout import lookout_for
 from ee_control.backends.modes import is_transformed, outside_transforms
 
 # Below this, an operation costs the same however many rows it has.
@@ -146,17 +147,29 @@ class TorchArrays:
         return otherwise() if self._may_look() and not flags.any() else compute()
 
     def iterate(self, body: Callable[[State], State], state: State, at_most: int) -> State:
+        if self._may_look():
+            return self._iterate_unfinished(body, state, at_most)
+        lookout = lookout_for(state)
+        for _ in range(at_most):
+            state = body(state)
+            if lookout is not None and lookout.sees_none(state[0]):
+                break
+        return state
+
+    def _iterate_unfinished(
+        self, body: Callable[[State], State], state: State, at_most: int
+    ) -> State:
+        """Drops the finished rows whenever they are half of many."""
         make: Any = type(state)
         for done in range(1, at_most + 1):
             state = body(state)
-            if not self._may_look():
-                continue
             rows, left = len(state[0]), int(state[0].count_nonzero())
             if left == 0:
                 break
             if rows >= _FEW_ROWS and 2 * left <= rows:
                 whole, (kept,) = _same_batch(state), state[0].nonzero(as_tuple=True)
-                rest = self.iterate(body, make(*(x[..., kept] for x in whole)), at_most - done)
+                rest = make(*(x[..., kept] for x in whole))
+                rest = self._iterate_unfinished(body, rest, at_most - done)
                 pairs = zip(whole, _same_batch(rest))
                 merged: State = make(*(x.index_copy(-1, kept, y) for x, y in pairs))
                 return merged

@@ -9,7 +9,7 @@ from torch.profiler import ProfilerActivity, profile
 
 from ee_control import Controller
 from tests.support import robots
-from tests.support.gpu import needs_gpu, no_synchronisation
+from tests.support.gpu import Operations, needs_gpu, no_synchronisation
 
 pytestmark = needs_gpu
 
@@ -57,6 +57,18 @@ def test_a_cuda_graph_replays_a_step(panda, backend, inputs):
     delta.neg_()
     graph.replay()
     assert torch.equal(targets, controller.step(q, delta))
+
+
+def test_the_reference_stops_early_only_if_the_gpu_keeps_up(panda, inputs):
+    controller, counts, targets = Controller(panda, "torch", "cuda", max_iterations=30), [], []
+    for busy_cycles in (0, 10**10):
+        torch.cuda.synchronize()
+        torch.cuda._sleep(busy_cycles)
+        with Operations() as operations:
+            targets.append(controller.step(inputs[0], 0.1 * inputs[1]))
+        counts.append(len(operations.names))
+    assert counts[0] < counts[1]
+    assert torch.equal(*targets)
 
 
 def test_steps_from_another_thread(panda, inputs):

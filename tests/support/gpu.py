@@ -23,11 +23,13 @@ class Operations(TorchDispatchMode):
 
     def __init__(self):
         super().__init__()
-        self.names, self.waiting = [], []
+        self.names, self.waiting, self.launches = [], [], 0
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         name = function.__name__.split(".")[0]
         self.names.append(name)
+        is_view = any(x.alias_info and not x.alias_info.is_write for x in function._schema.returns)
+        self.launches += not is_view
         indices = args[1] if name in ("index", "index_put_", "index_put") else ()
         if name in self._READING or any(i is not None and i.dtype == torch.bool for i in indices):
             self.waiting.append(name)
