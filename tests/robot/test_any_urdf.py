@@ -1,8 +1,9 @@
 """Whatever the file holds, the reader soon gives a chain or an error of ours."""
 
+import cProfile
 import random
 import re
-import time
+from contextlib import contextmanager
 from xml.etree import ElementTree
 
 import numpy as np
@@ -34,16 +35,20 @@ def test_every_shipped_file_gives_a_chain_to_each_leaf(folder):
         try:
             tree = read_urdf(path)
         except EEControlError as problem:
-            problems.append((path.name, str(problem)))
+            problems.append((path, str(problem)))
             continue
         for leaf in set(tree.links) - {edge.parent for edge in tree.edges}:
             try:
                 chains.append(cut_chain(tree, leaf, None))
             except EEControlError as problem:
                 if "No moving joint" not in str(problem):
-                    problems.append((path.name, str(problem)))
+                    problems.append((path, str(problem)))
     assert len(chains) > 100
-    assert [p for name, p in problems if not re.search(BROKEN.get(name, "^$"), p)] == []
+    assert [p for path, p in problems if not re.search(BROKEN.get(path.name, "^$"), p)] == []
+    # Pinocchio refuses them too, but for the mimic joints, which it does not read by default.
+    for path in {path for path, problem in problems if "mimic" not in problem}:
+        with pytest.raises(ValueError):
+            pin.buildModelFromUrdf(str(path))
 
 
 def test_limits_are_those_that_pinocchio_reads():
@@ -77,22 +82,28 @@ LARGE = {
 }
 
 
+@contextmanager
+def little_work():
+    """Counted in calls, which a busy machine does not change. One for each pair of 2000 joints
+    would be millions."""
+    with cProfile.Profile() as profile:
+        yield
+    assert 0 < sum(function.callcount for function in profile.getstats()) < 300_000
+
+
 @pytest.mark.parametrize("case", LARGE)
 def test_large_files_are_refused_quickly(tmp_path, case):
     text, tip, words = LARGE[case]
     (path := tmp_path / "large.urdf").write_bytes(text().encode())
-    start = time.process_time()
-    with pytest.raises(EEControlError, match=rf"large\.urdf.*{words}"):
+    with little_work(), pytest.raises(EEControlError, match=rf"large\.urdf.*{words}"):
         Chain.from_urdf(path, tip)
-    assert time.process_time() - start < 2
 
 
 def test_robots_at_the_limits_load_quickly(tmp_path):
-    start = time.process_time()
     for text, joints in ((snake(1999), 256), (snake(257, mimic=True), 1)):
         (path := tmp_path / "snake.urdf").write_text(text)
-        assert len(Chain.from_urdf(path, "l256").joint_names) == joints
-    assert time.process_time() - start < 5
+        with little_work():
+            assert len(Chain.from_urdf(path, "l256").joint_names) == joints
 
 
 def test_no_other_file_is_read(tmp_path):

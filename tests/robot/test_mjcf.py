@@ -3,7 +3,6 @@
 import itertools
 import math
 import sys
-import time
 
 import numpy as np
 import pytest
@@ -191,13 +190,15 @@ def test_faults_name_the_file_and_the_cause(save, old, new, tip, words):
         Chain.from_mjcf(save(ARM.replace(old, new)), tip)
 
 
-def test_a_scene_of_many_geoms_loads_quickly(save):
+def test_many_geoms_are_not_deleted_one_by_one(save, monkeypatch):
+    """Each deletion walks the whole model, so the time would grow with their square."""
+    deleted, delete = [], mujoco.MjSpec.delete
+    monkeypatch.setattr(mujoco.MjSpec, "delete", lambda *given: deleted.append(delete(*given)))
     clutter = "<body><joint/>" + "<geom/>" * 10 + "</body>"
-    start = time.process_time()
     chain = Chain.from_mjcf(
         save(ARM.replace("</worldbody>", clutter * 500 + "</worldbody>")), "tcp"
     )
-    assert time.process_time() - start < 5
+    assert 0 < len(deleted) < 50
     assert chain == Chain.from_mjcf(save(ARM), "tcp")
 
 
