@@ -97,6 +97,7 @@ class EEPosController(StatefulController):
         self._target_pose = self._target_pose  # As a tensor, which any backend can read.
         self._action_shape = (self.scene.num_envs, self._program.input_widths[1])
         self._kernels: dict[bool, Kernel] = {}
+        self._kernels_on_tensors: dict[float, Kernel] = {}
 
     def set_action(self, action: Any) -> None:
         """Take a ``(num_envs, 3 or 6 for each tip)`` action and set the arm's drive targets."""
@@ -129,6 +130,12 @@ class EEPosController(StatefulController):
         joints, driven = self._chain.joint_names, len(self.joints) if drives else 0
         kernel = connect(self._compiled, self._parameters, self.articulation, joints, driven)
         return self._kernels.setdefault(drives, kernel)
+
+    def _on_tensors(self, alpha: float) -> Kernel:
+        """The step with no simulator behind it. Kept, as binding copies constants to a GPU."""
+        if alpha not in self._kernels_on_tensors:
+            self._kernels_on_tensors[alpha] = self._compiled({**self._parameters, "alpha": alpha})
+        return self._kernels_on_tensors[alpha]
 
     def set_drive_targets(self, targets: Tensor) -> None:
         if self._many_path:

@@ -128,9 +128,10 @@ class ArmState:
         meaning = "a position, then a wxyz quaternion, in the base frame"
         return self.checked(name, getattr(pose, "raw_pose", pose), 7, meaning)
 
-    def step(self, action: Tensor, **parameters: float) -> Sequence[Tensor]:
+    def step(self, action: Tensor, alpha: float | None = None) -> Sequence[Tensor]:
         """``StepProgram``'s outputs."""
-        kernel = self.controller._compiled({**self.controller._parameters, **parameters})
+        arm = self.controller
+        kernel = arm._on_tensors(arm._parameters["alpha"] if alpha is None else alpha)
         inputs = [self._q, action, *(self._hold if self._last_goal is None else [self._last_goal])]
         batch = self.check_batch("action", action)
         rows = (x.expand(*batch, -1).reshape(batch.numel(), x.shape[-1]) for x in inputs)
