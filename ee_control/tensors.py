@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ee_control.backends.base import Kernel
 from ee_control.backends.graph_node import Operator
-from ee_control.backends.modes import is_compiling
+from ee_control.backends.modes import in_forward_mode_or_torch_func, is_compiling
 from ee_control.errors import InputError, unknown_choice
 from ee_control.law.program import Program
 from ee_control.robot.chain import Chain
@@ -87,6 +87,8 @@ class Call:
 
     def run(self, *inputs: Tensor) -> Sequence[Tensor]:
         if is_compiling():
+            if in_forward_mode_or_torch_func():
+                return self._run_uncompiled(inputs)
             return self._run_any(self._node.run, inputs)
         # The usual case, plain rows, is told in as few steps as can be.
         dtype, device, rows = self._placement.dtype, self._placement.device, None
@@ -100,6 +102,11 @@ class Call:
         else:
             return self._kernel(*inputs)
         return self._run_any(self._kernel, inputs)
+
+    def _run_uncompiled(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        """Breaks the graph, because the operator has no rule but that for reverse mode."""
+        outputs: Sequence[Tensor] = torch._dynamo.disable(self._run_any)(self._kernel, inputs)
+        return outputs
 
     def _run_any(self, kernel: Kernel, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         """Broadcast the inputs' leading axes, and give them to the kernel as rows."""

@@ -2,9 +2,10 @@
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
-from ee_control import Controller, Kinematics
+from ee_control import Controller, EEControlError, Kinematics
 from ee_control.backends import torch_arrays
 from tests.support import heap, robots
 from tests.support.gpu import needs_gpu
@@ -152,6 +153,34 @@ def test_torch_compile_takes_a_rollout_as_one_graph(panda, backend, device, comp
         inputs = robots.near_rest(rows).to(device), robots.full_size_deltas(rows).to(device)
         assert torch.allclose(compiled(*inputs), rollout(*inputs), atol=1e-5)
         assert torch.allclose(gradients(compiled, *inputs), gradients(rollout, *inputs), atol=1e-3)
+
+
+def tangent_of(call, x):
+    with forward_ad.dual_level():
+        return forward_ad.unpack_dual(call(forward_ad.make_dual(x, torch.ones_like(x)))).tangent
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.skipif(torch.__version__ < "2.6", reason="torch.compile cannot see these before 2.6")
+@pytest.mark.parametrize("way", ["jacfwd", "jacrev", "vmap", "dual"])
+def test_forward_mode_and_torch_func_inside_torch_compile(panda, way):
+    step, (q, delta) = single("step", panda, "fused")
+
+    def transformed(delta):
+        if way == "dual":
+            return tangent_of(lambda delta: step(q[0], delta), delta)
+        return getattr(torch.func, way)(lambda delta: step(q[0], delta))(delta)
+
+    pytest.importorskip("torch._dynamo").reset()
+    found = torch.compile(transformed, backend="aot_eager")(delta)
+    assert torch.allclose(found, transformed(delta), atol=1e-4)
+
+
+def test_a_compiled_graphs_operator_does_not_drop_a_tangent(panda):
+    controller = Controller(panda, "fused")
+    q, delta = robots.near_rest(2), robots.full_size_deltas(2)
+    with pytest.raises(EEControlError, match="compiled without forward mode"):
+        tangent_of(lambda delta: controller._step._node.run(q, delta)[0], delta)
 
 
 def test_tracers_record_the_computation(panda, backend):

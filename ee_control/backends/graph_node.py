@@ -13,10 +13,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from ee_control.backends.autograd import by_autograd, differentiably
 from ee_control.backends.base import Kernel
 from ee_control.backends.modes import guarded, outside_transforms
+from ee_control.errors import InputError
 from ee_control.law.program import Output
 
 _numbers = itertools.count()
@@ -44,6 +46,8 @@ def _run_differentiably(key: str, inputs: list[Tensor]) -> list[Tensor]:
     def gradients(inputs: Sequence[Tensor], cotangents: Sequence[Tensor]) -> Any:
         return torch.ops.ee_control.gradients(key, list(inputs), list(cotangents))
 
+    if any(forward_ad.unpack_dual(x).tangent is not None for x in inputs):
+        raise InputError("This graph was compiled without forward mode. Call it uncompiled.")
     if torch.is_grad_enabled() and any(x.requires_grad for x in inputs):
         return list(differentiably(forward, gradients, inputs))
     return list(forward(*inputs))

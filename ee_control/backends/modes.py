@@ -14,6 +14,7 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 _in_jit_trace: Callable[[], bool] = getattr(torch._C, "_is_tracing", lambda: False)
 _in_torch_func: Callable[[], bool] = torch._C._are_functorch_transforms_active
 _count_dispatch_modes: Callable[[], int] = torch._C._len_torch_dispatch_stack
+_COMPILER_SEES_TORCH_FUNC = torch.__version__ >= "2.6"
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 _TRACING_MODES = ("ProxyTorchDispatchMode", "FakeTensorMode")
 
@@ -25,6 +26,13 @@ def is_transformed() -> bool:
     return _count_dispatch_modes() > 0 and any(
         type(mode).__name__ in _TRACING_MODES for mode in _get_current_dispatch_mode_stack()
     )
+
+
+def in_forward_mode_or_torch_func() -> bool:
+    """For ``torch.compile`` to trace. Where it cannot see ``torch.func``, that raises by itself."""
+    if forward_ad._current_level >= 0:
+        return True
+    return _COMPILER_SEES_TORCH_FUNC and torch._C._are_functorch_transforms_active()
 
 
 def hides_from_native_code(*inputs: torch.Tensor) -> bool:
