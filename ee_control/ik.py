@@ -14,7 +14,8 @@ from torch import Tensor
 
 from ee_control.controller import Controller, Solution
 from ee_control.errors import InputError
-from ee_control.law.settings import parse_settings
+from ee_control.law.settings import Settings, parse_settings
+from ee_control.law.tuning import inner_limits
 from ee_control.robot.chain import Chain
 from ee_control.tensors import joints_argument
 
@@ -58,14 +59,18 @@ def solve_ik(
     for name in settings.keys() & _OF_ONE_STEP:
         raise InputError(f"The setting {name} shapes one step, so solve_ik does not take it.")
     parsed = parse_settings({**_DEFAULTS, **settings})
-    as_text = json.dumps({name: getattr(parsed, name) for name in (*_DEFAULTS, *settings)})
+    given = {name: getattr(parsed, name) for name in (*_DEFAULTS, *settings)}
     dtype = torch.promote_types(pose.dtype, torch.float32)
-    controller = _controller(chain, backend, pose.device, dtype, as_text)
+    controller = _controller(chain, backend, pose.device, dtype, json.dumps(given))
 
     tips = len(parsed.tips or chain.tips)
     weight = parsed.rotation_weight_for(len(chain.joint_names), tips)
-    if parsed.rotation_weight is None and len(chain.joint_names) < 6 * tips:
-        weight = 1e-4  # Among starts, position wins outright.
+    guides: list[Controller | None] = [None]
+    if weight != (usual := parsed.rotation_weight_for(6)):
+        weight = 1e-4  # With too few joints for whole poses, position wins outright among starts.
+        # But a search that hardly weighs the orientation can miss a whole pose that is in reach.
+        guided = json.dumps({**given, "rotation_weight": usual})
+        guides.append(_controller(chain, backend, pose.device, dtype, guided))
     table = torch.tensor(_starts(chain, int(seed), int(starts)), dtype=dtype, device=pose.device)
     with torch.no_grad():
         # This call also checks and broadcasts the arguments.
@@ -73,8 +78,9 @@ def solve_ik(
         batch, width = first.invalid.shape, table.shape[1]
         poses = pose.expand(*first.position_error.shape, 7).reshape(batch.numel(), 7 * tips)
         near = None if q is None else q.to(dtype).expand_as(first.q).reshape(-1, width)
-        search = _Search(controller, chain, poses, near, weight, first)
-        search.try_all(table[1:] if q is None else table[: len(table) - 1])
+        search = _Search(controller, chain, parsed, poses, near, weight, first)
+        for guide in guides:
+            search.try_all(table[1:] if q is None else table[: len(table) - 1], guide)
         if near is not None:
             search.approach(near)
     # From the answer itself, so that it carries the gradient of a local solve.
@@ -103,6 +109,7 @@ class _Search:
         self,
         controller: Controller,
         chain: Chain,
+        settings: Settings,
         poses: Tensor,
         near: Tensor | None,
         rotation_weight: float,
@@ -111,14 +118,16 @@ class _Search:
         self._controller, self._poses, self._near = controller, poses, near
         self._rotation_weight, rows = rotation_weight, len(poses)
         self._pose_shape = (*first.position_error.shape[first.invalid.ndim :], 7)
-        self._lower, self._upper = first.q.new_tensor([chain.lower, chain.upper])
+        limits = inner_limits(settings, chain, len(chain.joint_names))
+        self._lower, self._upper = first.q.new_tensor(np.array(limits))
         self._is_periodic = torch.tensor(_periodic(chain), device=poses.device)
         self._valid = (~first.invalid).reshape(rows).nonzero()[:, 0]
         self.q = first.q.reshape(rows, len(chain.joint_names)).clone()
         self._miss, self._way = first.q.new_full((2, rows), math.inf)
         self._try(self._valid, self.q[self._valid, None])
 
-    def try_all(self, starts: Tensor) -> None:
+    def try_all(self, starts: Tensor, guide: Controller | None) -> None:
+        """From ``(K, N)`` joints, or from where ``guide`` gets with them."""
         rows, busy = self._valid, _BUSY_ROWS.get(starts.device.type, _ROWS_PER_CALL)
         while len(starts):
             if self._near is None:
@@ -126,7 +135,8 @@ class _Search:
             if len(rows) == 0:
                 return
             count = max(1, (busy if self._near is None else _ROWS_PER_CALL) // len(rows))
-            self._try(rows, starts[:count].expand(len(rows), -1, -1))
+            each = starts[:count].expand(len(rows), -1, -1)
+            self._try(rows, each if guide is None else guide.reach(each, self._goals(rows)))
             starts = starts[count:]
 
     def approach(self, near: Tensor) -> None:
@@ -135,11 +145,12 @@ class _Search:
         for share in _APPROACHES:
             self._try(rows, torch.lerp(self.q[rows], near[rows], share)[:, None])
 
+    def _goals(self, rows: Tensor) -> Tensor:
+        return self._poses[rows].reshape(len(rows), 1, *self._pose_shape)
+
     def _try(self, rows: Tensor, starts: Tensor) -> None:
         """``starts`` is ``(rows, K, N)``."""
-        found = self._controller.solve(
-            starts, self._poses[rows].reshape(len(rows), 1, *self._pose_shape)
-        )
+        found = self._controller.solve(starts, self._goals(rows))
         q, miss = found.q, found.position_error + self._rotation_weight * found.rotation_error
         miss = (miss if miss.ndim == 2 else miss.sum(2)).masked_fill(found.converged, 0)
         way = torch.zeros_like(miss)

@@ -76,6 +76,23 @@ def test_the_answer_is_the_nearest_to_q(name):
     assert ((solution.q - q).norm(dim=1) < (known - q).norm(dim=1) + 0.01).float().mean() >= 0.99
 
 
+def test_whole_turns_toward_q_keep_out_of_the_margin():
+    chain, reference = load("ur5")
+    lower, upper = robots.limits(chain)
+    goal = reference.pose(robots.anywhere(chain, 200).clamp(lower + 0.3, upper - 0.3))
+    solution = solve_ik(chain, join_pose(goal), q=robots.anywhere(chain, 200), limit_margin=0.3)
+    assert (reference.errors(solution.q, goal)[0] < 1e-4).mean() >= 0.99
+
+
+def test_answers_on_a_limit_follow_their_goal_in_the_gradient(panda):
+    kinematics = Kinematics(panda)
+    pose = kinematics.pose(robots.anywhere(panda, 1000)).requires_grad_()
+    solution = solve_ik(panda, pose)
+    (gradient,) = torch.autograd.grad(kinematics.pose(solution.q)[:, 0].sum(), pose)
+    assert solution.at_limit.sum() > 100
+    assert ((gradient[solution.at_limit, 0] - 1).abs() < 0.1).float().mean() > 0.97
+
+
 def test_bad_rows_and_odd_shapes(panda, backend):
     pose = Kinematics(panda, backend).pose(robots.near_rest(3))
     pose[1, 2] = math.nan

@@ -35,6 +35,8 @@ _FAR_M = 0.3
 _ROUNDING_EPS = 8.0
 # Each call goes this share of the way to the rest posture, but no more than the second number.
 _REST_GAIN, _MOST_REST_STEP = 0.5, 0.1
+_REST_TRAVEL = 0.5  # Its share of what the velocity limits allow.
+_TRIALS_TO_SETTLE_PINS = 2.0
 _ON_BOUND = 1e-4  # Nearer than this, a joint would shorten the step to nothing.
 
 Evaluate = Callable[[Array, Array], tuple[Sequence[Pose], Sequence[Array]]]
@@ -47,6 +49,15 @@ class _Proposal(NamedTuple):
     """``(N,)`` the joints that it pushes into a bound."""
     promise: Array
     """By how much the distance would change if the arm were linear; infinite if the pins did."""
+
+
+class Solved(NamedTuple):
+    q: Array
+    """``(N,)``"""
+    error: Array
+    """``(6 T,)`` the task's error there."""
+    may_be_reachable: Array
+    """Whether the search ended at the tolerance, or ran out of trials well on its way."""
 
 
 class Solver:
@@ -73,10 +84,10 @@ class Solver:
         columns: Sequence[Array],
         aims: Sequence[Aim],
         box: tuple[Array, Array],
-    ) -> tuple[Array, Array]:
+    ) -> Solved:
         """Move the ``(N,)`` joints from ``start`` toward the goals, staying inside ``box``.
 
-        ``columns`` are those at ``start``. Returns the joints, and the task's error there.
+        ``columns`` are those at ``start``.
         """
         xp, task = self._xp, self._task
         error, lengths, system = task.system([(a.translation, a.turn) for a in aims], columns)
@@ -109,11 +120,15 @@ class Solver:
         last = xp.iterate(self._try_step, first, self._parameters["max_iterations"])
 
         q, remaining, distance = nudge.better_search(xp, last, start)
+        tolerance = self._parameters["tolerance"]
+        on_its_way = last.active & xp.less(distance, unmoved.half_way)
+        may_be_reachable = on_its_way | xp.less_equal(distance, tolerance)
         if first is unmoved:
-            return q, remaining
+            return Solved(q, remaining, may_be_reachable)
         # The rest posture must not cost the hand any ground.
-        gained = xp.less(distance, xp.maximum(unmoved.distance, self._parameters["tolerance"]))
-        return xp.where(gained, q, start), xp.where(gained, remaining, error)
+        gained = xp.less(distance, xp.maximum(unmoved.distance, tolerance))
+        q, remaining = xp.where(gained, q, start), xp.where(gained, remaining, error)
+        return Solved(q, remaining, may_be_reachable)
 
     def _moved_to(self, at: Search, q: Array) -> tuple[Search, Array]:
         """The search at other joints, and the sum of its tips' absolute coordinates."""
@@ -145,12 +160,16 @@ class Solver:
         is_far = at.active & xp.less(self._parameters["tolerance"], distance)
         eps = xp.constant(xp.eps)
         may_gain = xp.less(xp.add_product(eps, eps, at.distance), proposal.promise)
+        # A row that starts at its goal must still let other joints make up for one that it has
+        # just pinned. Otherwise a tiny command would be lost there, and so would the gradient.
+        settling = xp.less(at.trials, xp.constant(_TRIALS_TO_SETTLE_PINS)) & at.active
+        settling = settling & ~xp.less(proposal.promise, xp.constant(math.inf))
 
         return nudge.decide(
             xp,
             self._parameters,
             at._replace(
-                active=is_far & may_gain,
+                active=(is_far & may_gain) | settling,
                 q=xp.where(accepted, there.q, at.q),
                 error=xp.where(accepted, there.error, at.error),
                 lengths=xp.where(accepted, there.lengths, at.lengths),
@@ -187,6 +206,10 @@ class Solver:
             wish - self._damped_step(at.columns, at.columns, parameters["damping"], tips_move)[0]
         )
         share = _MOST_REST_STEP / xp.maximum(soft_norm(xp, change), _MOST_REST_STEP)
+        if "per_travel" in parameters:
+            # Slowing it down afterwards would cut across its arc, and move the hand.
+            fastest = -xp.smallest(-xp.abs(share * change) * parameters["per_travel"])
+            share = share / xp.maximum(fastest / _REST_TRAVEL, 1.0)
         return clamp(xp, at.q + share * change, at.lower, at.upper)
 
     def _propose(self, at: Search) -> _Proposal:

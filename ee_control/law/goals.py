@@ -10,9 +10,10 @@ from ee_control.law.program import Values
 
 # Metres, then radians. A goal that is missed by less counts as reachable.
 _REACHED = (1e-3, 1e-2)
-# How far a goal may lead what the joints reach while their step bound holds them back. It stays
-# well short of a half turn, at which the shortest way to it would flip.
-_LEASH = (0.3, 1.0)
+# How far a goal may lead what the joints reach while only a setting holds them back. Two of
+# ManiSkill's full actions take up the first. The second stays well short of a half turn, at which
+# the shortest way to the goal would flip.
+_LEASH = (0.2, 1.0)
 
 
 def confined(xp: Arrays, parameters: Values, aim: Aim, tip: Pose) -> Aim:
@@ -39,12 +40,12 @@ def held(xp: Arrays, aim: Aim, tip: Pose, last_goal: Pose, was_still: Array) -> 
     return Aim(goal, *move_between(xp, tip, goal)), xp.where(still, 1.0, 0.0)
 
 
-def reined_in(xp: Arrays, goal: Pose, error: Array, lengths: Array, is_bound: Array) -> Pose:
+def reined_in(xp: Arrays, goal: Pose, error: Array, lengths: Array, may_lead: Array) -> Pose:
     """Anti-windup: the goal, pulled back to what the joint targets reach if they miss it.
 
     ``error`` is the ``(6,)`` twist from there to the goal, and ``lengths`` those of its halves.
     """
-    allowed = xp.where(is_bound, xp.constant(_LEASH), 0.0)
+    allowed = xp.where(may_lead, xp.constant(_LEASH), 0.0)
     too_far = xp.less(xp.maximum(allowed, xp.constant(_REACHED)), lengths)
 
     def pulled_back() -> tuple[Array, ...]:

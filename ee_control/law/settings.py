@@ -76,7 +76,7 @@ def parse_settings(given: Mapping[str, Any]) -> Settings:
         read, wanted = _READERS[name]
         try:
             checked[name] = read(value)
-        except (ValueError, TypeError, OverflowError):
+        except (ValueError, TypeError, OverflowError, RuntimeError):
             raise InputError(f"The setting {name} must be {wanted}, not {value!r}.") from None
     return Settings(preset=preset, **checked)
 

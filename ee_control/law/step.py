@@ -158,21 +158,25 @@ class _Step:
         before = [self._unit(pose) for pose in before]
         aims, still = self._aims(actions, tips, before, was_still)
         if program.preset == "accurate":
-            solved, error = self._solver.solve(start, held, columns, aims, box)
-            target = solved
+            solved = self._solver.solve(start, held, columns, aims, box)
+            target, error = solved.q, solved.error
             if program.scaled:
-                target = clamp(xp, start + self._parameters["alpha"] * (solved - start), *box)
+                target = clamp(xp, start + self._parameters["alpha"] * (target - start), *box)
             if program.features.velocity:
-                target = self._slowed(here, target)
+                target, is_slowed = self._slowed(here, target)
         else:
             target = self._single_step(start, columns[0], single_step.euler_move(xp, aims[0]))
         outputs, ends = [xp.where(invalid, holding, target)], [each.goal for each in aims]
 
+        is_changed = program.scaled or program.features.velocity or program.preset != "accurate"
+        if is_changed and (program.diagnose or program.anti_windup):
+            error = self._error_at(target, held, aims)
         if program.anti_windup:
-            ends = self._reined_in(ends, error, solved, box)
+            miss, may_lead = solved.error, solved.may_be_reachable | self._is_bound(solved.q, box)
+            if program.features.velocity:
+                miss, may_lead = xp.where(is_slowed, error, miss), may_lead | is_slowed
+            ends = self._reined_in(ends, miss, may_lead)
         if program.diagnose:
-            if program.scaled or program.features.velocity or program.preset != "accurate":
-                error = self._error_at(target, held, aims)
             outputs += self._diagnose(outputs[0], error, invalid)
         if program.report:
             kept = [self._as_vector(invalid, *pair) for pair in zip(before, ends)]
@@ -199,12 +203,16 @@ class _Step:
         box = clamp(xp, lower, lowest, highest), clamp(xp, upper, lowest, highest)
         return clamp(xp, start, *box), box
 
-    def _slowed(self, q: Array, target: Array) -> Array:
-        """All joints slow down alike to the velocity limits, so the hand keeps its direction."""
+    def _slowed(self, q: Array, target: Array) -> tuple[Array, Array]:
+        """The target within the velocity limits, and whether they changed it.
+
+        All joints slow down alike, so the hand keeps its direction.
+        """
         xp = self._xp
         excess = -xp.smallest(-xp.abs(target - q) * self._parameters["per_travel"])
         slowed = clamp(xp, q + (target - q) / xp.maximum(excess, 1.0), *self._limits)
-        return xp.where(xp.less(xp.constant(1.0), excess), slowed, target)
+        is_slowed = xp.less(xp.constant(1.0), excess)
+        return xp.where(is_slowed, slowed, target), is_slowed
 
     def _evaluate(self, free: Array, held: Array) -> tuple[list[Pose], list[Array]]:
         q = self._xp.concat([free, held]) if len(held) else free
@@ -237,17 +245,17 @@ class _Step:
         target = xp.add_product(start, parameters["alpha"], change)
         return xp.where(xp.any(is_not_finite(xp, target)), start, target)
 
-    def _reined_in(
-        self, ends: list[Pose], error: Array, q: Array, box: Sequence[Array]
-    ) -> list[Pose]:
+    def _is_bound(self, q: Array, box: Sequence[Array]) -> Array:
+        """Whether the step bound, rather than a limit, holds a joint back."""
         xp, (lower, upper), (lowest, highest) = self._xp, self._inner_limits, box
-        held_back = (xp.less_equal(q, lowest) & xp.less(lower, lowest)) | (
-            xp.less_equal(highest, q) & xp.less(highest, upper)
-        )
+        below = xp.less_equal(q, lowest) & xp.less(lower, lowest)
+        return xp.any(below | (xp.less_equal(highest, q) & xp.less(highest, upper)))
+
+    def _reined_in(self, ends: list[Pose], error: Array, may_lead: Array) -> list[Pose]:
         error = self._task.unweighted(error)
         misses = zip(pieces(error, self._tips), pieces(self._task.lengths(error), self._tips))
         return [
-            goals.reined_in(xp, goal, *miss, xp.any(held_back)) for goal, miss in zip(ends, misses)
+            goals.reined_in(self._xp, goal, *miss, may_lead) for goal, miss in zip(ends, misses)
         ]
 
     def _error_at(self, q: Array, held: Array, aims: list[Aim]) -> Array:

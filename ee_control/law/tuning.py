@@ -98,7 +98,7 @@ def solver_parameters(settings: Settings, chain: Chain, joints: int, eps: float)
         weights = for_each_joint("joint_weights", settings.joint_weights, names, 1.0)
         values["mobility"] = weights.min() / weights
     if settings.limit_margin is not None:
-        values["inner_lower"], values["inner_upper"] = _inner_limits(settings, chain, joints)
+        values["inner_lower"], values["inner_upper"] = inner_limits(settings, chain, joints)
     if settings.workspace is not None:
         values["workspace_lower"], values["workspace_upper"] = settings.workspace
     if settings.rest_posture is not None:
@@ -129,9 +129,10 @@ def _travel(settings: Settings, chain: Chain, joints: int) -> Any:
     return settings.control_period * for_each_joint("max_joint_velocity", velocity, names, math.inf)
 
 
-def _inner_limits(settings: Settings, chain: Chain, joints: int) -> tuple[Any, Any]:
+def inner_limits(settings: Settings, chain: Chain, joints: int) -> tuple[Any, Any]:
+    """The ``(N,)`` lower and upper limits, less any margin."""
     names = chain.joint_names[:joints]
-    margins = for_each_joint("limit_margin", settings.limit_margin, names, 0.0)
+    margins = for_each_joint("limit_margin", settings.limit_margin or 0.0, names, 0.0)
     for name, margin, lower, upper in zip(names, margins, chain.lower, chain.upper):
         if lower + margin > upper - margin:
             raise InputError(

@@ -157,6 +157,16 @@ def test_the_rest_posture_never_costs_the_hand_ground(panda, backend, reference)
     assert gain.median() > 0.02
 
 
+def test_the_rest_posture_under_a_velocity_limit_leaves_the_hand_in_place(panda, reference):
+    slow = {"max_joint_velocity": True, "control_period": 0.01}
+    controller = Controller(panda, "torch", rest_posture=REST, **slow)
+    q = start = robots.near_rest(50, 0.4).clamp(*robots.limits(panda))
+    for _ in range(40):
+        q = controller.step(q, torch.zeros(6))
+    assert (q - start).norm(dim=1).median() > 0.1
+    assert reference.errors(q, reference.pose(start))[0].max() < 2e-4
+
+
 def test_the_single_step_takes_rotation_vectors_on_request(panda, backend):
     q, delta = commands()
     euler = Rotation.from_rotvec(as_array(delta[:, 3:])).as_euler("XYZ")
@@ -205,6 +215,7 @@ def test_a_feature_that_is_off_is_not_in_the_kernel(panda, on):
         ({"limit_margin": 1.6}, "1.6 for 'panda_joint4'.*at most 1.5"),
         ({"workspace": ((1, 0, 0), (0, 1, 1))}, "workspace must be a box"),
         ({"rest_posture": [0, [1, 2]]}, "rest_posture must be a finite number"),
+        ({"rest_posture": list(torch.ones(7, requires_grad=True))}, "rest_posture must be"),
         ({"tips": "panda_hand"}, "tips must be a list"),
         ({"tips": ["panda_hand"]}, r"tip 'panda_hand'.*'panda_hand_tcp'.*tip=\[...\]"),
         ({"rotation_vector_actions": "yes"}, "must be True or False"),

@@ -43,6 +43,15 @@ def test_poses_and_jacobians(name, backend):
         )
 
 
+def test_solve_ik_finds_both_hands_whole_poses_with_eleven_joints():
+    chain, references = load("g1")
+    q = robots.anywhere(chain, 200)
+    found = solve_ik(chain, Kinematics(chain, "torch").pose(q)).q
+    for reference in references:
+        metres, radians = reference.errors(found, reference.pose(q))
+        assert ((metres < 1e-3) & (radians < np.radians(0.1))).mean() >= 0.97
+
+
 def test_both_hands_land_though_they_share_the_torso(backend, device):
     chain, references = load("g1")
     assert (chain.joint_names[0], len(chain.joint_names)) == ("torso_joint", 11)
