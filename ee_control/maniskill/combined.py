@@ -10,29 +10,45 @@ from mani_skill.agents.controllers import PassiveController
 from torch import Tensor
 
 from ee_control.maniskill import release
-from ee_control.maniskill.controllers import EEPosController
 from ee_control.maniskill.gripper import GripperStep, has_simple_mimics, is_plain
 from ee_control.maniskill.joint_actions import hold_bad_rows
 from ee_control.maniskill.joints import as_rows, write_columns
+from ee_control.maniskill.parts import arms_of
 
 StockStep = Callable[[Any, Any], Any]
+_ROBOT = "_ee_control_robot"
 
 
 def set_action(stock_set_action: StockStep, combined: Any, action: Any) -> Any:
     """Wraps ``CombinedController.set_action``."""
-    robot = vars(combined).get("_ee_control_robot")
-    if robot is None:
-        robot = combined._ee_control_robot = _Robot(combined)
+    robot = vars(combined).get(_ROBOT) or _new_robot(combined)
     # Stock reports a wrong shape.
     if not robot.arms or getattr(action, "shape", None) != robot.action_shape:
         return stock_set_action(combined, action)
     return robot.step(combined, action, stock_set_action)
 
 
+def before_simulation_step(stock: Callable[[Any], Any], combined: Any) -> Any:
+    """Wraps that of ``CombinedController``. The arm hands on its own substep targets, but any
+    other part's would not reach PhysX, which gets the buffer only once per control step."""
+    robot = vars(combined).get(_ROBOT) or _new_robot(combined)
+    if not (robot.arms and robot.others_interpolate() and release.many_path(combined.scene)):
+        return stock(combined)
+    with _writing_without_masks(combined.articulation):
+        result = stock(combined)
+    combined.scene.px.gpu_apply_articulation_target_position()
+    return result
+
+
+def _new_robot(combined: Any) -> _Robot:
+    robot = vars(combined)[_ROBOT] = _Robot(combined)
+    return robot
+
+
 class _Robot:
     def __init__(self, combined: Any) -> None:
         parts = combined.controllers.items()
-        self.arms = {name: part for name, part in parts if isinstance(part, EEPosController)}
+        self.arms: dict[Any, Any] = arms_of(combined)
         self.action_shape = (combined.scene.num_envs, *combined.single_action_space.shape)
         self._others = {
             name: part
@@ -41,6 +57,9 @@ class _Robot:
         }
         self._may_fuse = len(self.arms) == 1 and all(map(has_simple_mimics, self._others.values()))
         self._grippers: dict[tuple[str, bool, bool], GripperStep] = {}
+
+    def others_interpolate(self) -> bool:
+        return any(getattr(part.config, "interpolate", False) for part in self._others.values())
 
     def step(self, combined: Any, action: Any, stock_set_action: StockStep) -> None:
         arm_name, arm = next(iter(self.arms.items()))

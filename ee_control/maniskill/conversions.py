@@ -18,6 +18,8 @@ from ee_control.tensors import Argument
 
 # A clip below these, in metres and radians, is the solver's rounding at the edge of the range.
 _NEGLIGIBLE_CLIP = (1e-5,) * 3 + (1e-4,) * 3
+_MOST_MISS = (1e-3, 1e-2)  # Metres and radians.
+_NEXT_TO_NOTHING = 1e-12
 _SINGLE_STEP_CORRECTIONS = 20
 
 
@@ -54,7 +56,9 @@ def joint_targets_to_action(
     """
     arm = ArmState(env, qpos, target_pose)
     meaning = f"one for each of {', '.join(joint.name for joint in arm.controller.joints)}"
-    return arm.action_for(arm.checked("joint_targets", joint_targets, arm.free, meaning))
+    wanted = arm.checked("joint_targets", joint_targets, arm.free, meaning)
+    action, clipped = arm.action_for(wanted)
+    return ArmAction(action, clipped | arm.misses(action, wanted))
 
 
 def _only_arm(env: Any) -> Any:
@@ -163,6 +167,19 @@ class ArmState:
         first = self.aimed_at(wanted)
         return first if self._is_exact else self._corrected(first, wanted)
 
+    def misses(self, action: Tensor, joint_targets: Tensor) -> Tensor:
+        """``(...,)``: whether a limit or a setting keeps the action from that pose of the hand."""
+        miss = self._miss(self.step(action)[0], self.hand_at(joint_targets))
+        miss = miss * miss.new_tensor(self.controller._program.features.axes or 1.0)
+        lengths: Tensor = miss.unflatten(-1, (2, 3)).norm(dim=-1)
+        return (lengths > miss.new_tensor(_MOST_MISS)).any(dim=-1)
+
+    def _miss(self, joint_targets: Tensor, wanted: Tensor) -> Tensor:
+        """The ``(..., 6)`` twist from there to a pose, without rotation in a position mode."""
+        translation, turn = poses.move_between(self.hand_at(joint_targets), wanted)
+        rotation = poses.to_rotation_vector(turn) * (self.command.width == 6)
+        return torch.cat([translation, rotation], dim=-1)
+
     def check_batch(self, name: str, given: Tensor) -> torch.Size:
         states = [self._q, *([] if self._last_goal is None else [self._last_goal])]
         try:
@@ -189,6 +206,8 @@ class ArmState:
         as_vector = command.rotation == "rotation_vector"
         rotation = poses.to_rotation_vector(turn) if as_vector else poses.to_euler_xyz(turn)
         move = torch.cat([translation, rotation], dim=-1)[..., : command.width]
+        if command.holds:  # An exact zero would keep the held goal instead.
+            move = move.masked_fill(move == 0, _NEXT_TO_NOTHING)
         if not command.normalized:
             return ArmAction(move.to(DTYPE), ~move.isfinite().all(dim=-1))
 
@@ -206,9 +225,7 @@ class ArmState:
         for _ in range(_SINGLE_STEP_CORRECTIONS):
             outputs = self.step(trial.action, alpha=1.0)
             translation, turn = poses.move_between(self.hand_at(outputs[0]), wanted)
-            miss = torch.cat([translation, poses.to_rotation_vector(turn)], dim=-1)
-            miss = miss / miss.new_tensor(_NEGLIGIBLE_CLIP)
-            miss[..., self.command.width :] = 0
+            miss = self._miss(outputs[0], wanted) / wanted.new_tensor(_NEGLIGIBLE_CLIP)
             better = miss.norm(dim=-1, keepdim=True) < least.norm(dim=-1, keepdim=True)
             best, least = torch.where(better, trial.action, best), torch.where(better, miss, least)
             goal = outputs[6]

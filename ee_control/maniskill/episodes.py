@@ -7,13 +7,14 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
+from mani_skill.agents.base_agent import BaseAgent
 from mani_skill.agents.controllers.base_controller import DictController
 from mani_skill.envs.sapien_env import BaseEnv
 from torch import Tensor
 
 from ee_control.errors import InputError
 from ee_control.maniskill.controllers import EEPosController
-from ee_control.maniskill.parts import parts_beside_our_arms
+from ee_control.maniskill.parts import arms_of, parts_beside_our_arms
 from ee_control.maniskill.resetting import RESETTING, mask_of, resetting
 
 _AFTER_RESET = "_ee_control_after_reset"
@@ -26,6 +27,8 @@ def wrappers() -> list[tuple[Any, str, Any]]:
         (BaseEnv, "get_state_dict", _get_state_dict),
         (BaseEnv, "set_state_dict", _set_state_dict),
         (BaseEnv, "set_state", _set_state),
+        (BaseAgent, "get_state", _get_agent_state),
+        (BaseAgent, "set_control_mode", _set_control_mode),
         (DictController, "reset", _reset_parts),
     ]
 
@@ -40,7 +43,9 @@ def _reset(stock: Any, env: Any, seed: Any = None, options: Any = None) -> Any:
     scene = getattr(env, "scene", None)
     if "env_idx" in (options or {}) and scene is not None:
         setattr(scene, RESETTING, options["env_idx"])
-    setattr(env, _AFTER_RESET, [])
+    if "reset_to_env_states" in (options or {}):
+        # Any other restore during a reset is the task's own, and holds the last episode's goal.
+        setattr(env, _AFTER_RESET, [])
     try:
         return stock(env, seed=seed, options=options)
     finally:
@@ -50,10 +55,9 @@ def _reset(stock: Any, env: Any, seed: Any = None, options: Any = None) -> Any:
 
 
 def _reset_parts(stock: Any, controller: Any) -> Any:
-    parts = controller.controllers.values()
-    if not any(isinstance(part, EEPosController) for part in parts):
+    if not arms_of(controller):
         return stock(controller)
-    with resetting(controller.scene, parts):
+    with resetting(controller.scene, controller.controllers.values()):
         return stock(controller)
 
 
@@ -73,6 +77,23 @@ def _get_state_dict(stock: Any, env: Any) -> Any:
     return state
 
 
+def _get_agent_state(stock: Any, agent: Any) -> Any:
+    state = stock(agent)
+    for name, arm in arms_of(agent.controller).items():
+        if own := arm._saved_state():
+            state["controller"].update(own if name is None else {name: own})
+    return state
+
+
+def _set_control_mode(stock: Any, agent: Any, *args: Any, **kwargs: Any) -> Any:
+    """Another mode may have moved the hand since this one last held it."""
+    before, result = getattr(agent, "_control_mode", None), stock(agent, *args, **kwargs)
+    if agent._control_mode != before:
+        for arm in arms_of(agent.controller).values():
+            arm._end_hold()
+    return result
+
+
 def _set_state_dict(stock: Any, env: Any, state: Any, env_idx: Any = None) -> Any:
     result = stock(env, state, env_idx)
     _restore(env, state, env_idx)
@@ -87,7 +108,7 @@ def _restore(env: Any, state: Any, env_idx: Any) -> None:
         if current and all(key in saved and isinstance(x, Tensor) for key, x in current.items()):
             part.set_state({k: _merged(k, x, mask, saved[k]) for k, x in current.items()})
             if is_arm and _AFTER_RESET in vars(env):
-                # As with the option reset_to_env_states. The reset that follows must not undo it.
+                # The controller's reset, which follows, must not undo it.
                 part._restored_in_reset = mask
                 vars(env)[_AFTER_RESET].append(part)
         elif current and is_arm and part.articulation.name in state.get("articulations", ()):

@@ -20,8 +20,9 @@ def register() -> None:
     """Make controllers built from now on use ee_control. Importing the plugin calls this."""
     if _replaced:
         return
-    wrappers = [
+    wrappers: list[tuple[Any, str, Any]] = [
         (CombinedController, "set_action", combined.set_action),
+        (CombinedController, "before_simulation_step", combined.before_simulation_step),
         *episodes.wrappers(),
         *recording.wrappers(),
     ]

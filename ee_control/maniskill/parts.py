@@ -12,18 +12,24 @@ def parts_of(controller: Any) -> list[Any]:
     return list(_by_name(controller).values())
 
 
+def arms_of(controller: Any) -> dict[str | None, Any]:
+    """By name, which is None for a controller that is not a group of parts."""
+    return {
+        k: part for k, part in _by_name(controller).items() if isinstance(part, EEPosController)
+    }
+
+
 def parts_beside_our_arms(env: Any) -> Iterator[tuple[str | None, str | None, Any]]:
     """Each part of the robots that have an arm of ours, after its robot's name and its own.
 
-    A task's only robot has no name, and neither has a controller that is not a group of parts.
+    The name of a task's only robot is None.
     """
     agent = getattr(getattr(env, "unwrapped", None), "agent", None)
     for robot, each in getattr(
         agent, "agents_dict", {} if agent is None else {None: agent}
     ).items():
-        parts = _by_name(each.controller)
-        if any(isinstance(part, EEPosController) for part in parts.values()):
-            yield from ((robot, name, part) for name, part in parts.items())
+        if arms_of(each.controller):
+            yield from ((robot, *named) for named in _by_name(each.controller).items())
 
 
 def arms_in(env: Any) -> list[Any]:

@@ -1,9 +1,10 @@
-"""Note ee_control's version and settings in a recording, and keep its first states right."""
+"""Keep ManiSkill's recordings right: their note of our settings, first states and conversions."""
 
 from __future__ import annotations
 
 import json
 import warnings
+from contextlib import suppress
 from dataclasses import asdict
 from typing import Any
 
@@ -12,6 +13,7 @@ from mani_skill.utils import common, io_utils
 from mani_skill.utils.wrappers.record import RecordEpisode
 
 from ee_control.backends.versions import installed_version
+from ee_control.errors import InputError
 from ee_control.law.settings import Settings
 from ee_control.maniskill import defaults
 from ee_control.maniskill.parts import arms_in
@@ -23,13 +25,36 @@ _STATE_OF_EVERY_MODE = ("actors", "articulations")
 
 def wrappers() -> list[tuple[Any, str, Any]]:
     """For ``hooks``. ``replay_trajectory`` runs as ``__main__``, so these are what it calls."""
-    return [
+    found: list[tuple[Any, str, Any]] = [
         (io_utils, "load_json", _load_json),
         (RecordEpisode, "__init__", _start),
         (RecordEpisode, "reset", _reset),
         (RecordEpisode, "step", _settled),
         (RecordEpisode, "flush_trajectory", _settled),
     ]
+    with suppress(ImportError):  # The first releases keep it in replay_trajectory itself.
+        from mani_skill.trajectory.utils.actions import conversion
+
+        found.append((conversion, "from_pd_joint_pos_to_ee", _convert))
+    return found
+
+
+def _convert(
+    stock: Any, output_mode: str, ori_actions: Any, ori_env: Any, env: Any, *args: Any, **more: Any
+) -> Any:
+    """Stock's converter would save wrong actions where a setting changes what they mean."""
+    for arm in arms_in(env):
+        changed = {
+            "rotation_vector_actions": arm._program.command.rotation == "rotation_vector",
+            "tool_offset": arm._tools_in_tips,
+            "tips": len(arm._tip_links) > 1,
+        }
+        for name in filter(changed.get, changed):
+            raise InputError(
+                f"ManiSkill's converter does not know the setting {name}. Turn it off, or for one "
+                "tip use: ee-control convert INPUT.h5 OUTPUT.h5 --control-mode MODE"
+            )
+    return stock(output_mode, ori_actions, ori_env, env, *args, **more)
 
 
 def _load_json(stock: Any, filename: Any) -> Any:

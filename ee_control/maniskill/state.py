@@ -94,6 +94,11 @@ class StatefulController(PDEEPosController):
             self._target_pose = self._as_pose(rows("target_pose"))
         elif "held_pose" in (state or {}):
             self._target_pose, self._still = self._as_pose(rows("held_pose")), rows("held_axes")
+        else:
+            self._end_hold()
+
+    def _end_hold(self) -> None:
+        self._still = None
 
     def _last_goal(self) -> Tensor:
         """``(num_envs, 7 T)``"""

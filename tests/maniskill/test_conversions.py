@@ -154,6 +154,32 @@ def test_far_and_unknown_joint_targets_are_flagged(make_one):
     assert (action[1, 3:].norm(), action[2, :3].abs().max()) == pytest.approx((1, 1))
 
 
+@pytest.mark.parametrize("setting", ["max_joint_velocity", "workspace"])
+def test_joint_targets_that_a_setting_bars_are_flagged(make_one, setting):
+    hand = arm_of(make_one()).ee_pose_at_base.p[0]
+    values = {"max_joint_velocity": 0.5, "workspace": torch.stack([hand - 0.02, hand + 0.02])}
+    plugin.configure("torch", **{setting: values[setting]})
+    env = make_one()
+    targets = arm_of(env).qpos.repeat(2, 1)
+    targets[:, 0] += torch.tensor([0.01, 0.08])
+    action, saturated = joint_targets_to_action(env, targets)
+    assert max(action[:, :3].abs().max(), action[:, 3:].norm(dim=1).max()) < 1
+    assert saturated.tolist() == [False, True]
+
+
+def test_the_inverse_asks_for_the_present_pose_although_another_is_held(make_one):
+    plugin.configure("torch", hold=True)
+    env = make_one()
+    env.step(with_gripper(torch.zeros(1, 6)))
+    place = env.agent.robot.get_qpos().clone()
+    place[:, 1] += 0.02
+    env.agent.robot.set_qpos(place)
+    action, saturated = joint_targets_to_action(env, place[:, :7])
+    arm_of(env).set_action(action)
+    assert not saturated.any()
+    assert (drive_targets(arm_of(env)) - place[:, :7]).abs().max() < 1e-5
+
+
 def test_wrong_arguments_are_named(make_one):
     env, target_env = make_one(), make_one("pd_ee_target_delta_pose")
     two = make_one(task="TwoRobotPickCube-v1")

@@ -105,6 +105,18 @@ def test_the_gripper_gets_the_targets_that_stock_gives_it(make, backend, fields)
         torch.testing.assert_close(*seen, rtol=0, atol=1e-7)
 
 
+@needs_release("3.0.0b12", "interpolation")
+def test_an_interpolated_gripper_moves_alike_on_both_paths(make_many):
+    robot, openings = panda_with_gripper(interpolate=True), []
+    for num_envs in (1, 2):
+        env = make_many(task="Empty-v1", robot_uids=robot, num_envs=num_envs)
+        for opening in (1.0, 1.0, 1.0, -1.0):
+            env.step(with_gripper(torch.zeros(num_envs, 6), opening))
+        openings.append(env.agent.robot.get_qpos()[0, -1].item())
+    assert openings[0] > 0.005
+    assert openings[1] == pytest.approx(openings[0], abs=2e-4)
+
+
 def test_a_steps_results_can_be_saved_together(make, tmp_path):
     arm = arm_of(make("pd_ee_target_delta_pose"))
     arm.set_action(arm_action(arm))

@@ -15,6 +15,7 @@ from mani_skill.utils import io_utils
 from mani_skill.vector.wrappers.gymnasium import ManiSkillVectorEnv
 
 import ee_control.maniskill as plugin
+from ee_control import EEControlError
 from ee_control.backends.versions import installed_version
 from ee_control.law.settings import Settings
 from ee_control.maniskill import release
@@ -75,6 +76,14 @@ def test_replay_converts_and_saves_from_the_first_state(picks, mode):
             np.testing.assert_allclose(after[name][0], before[name][0], atol=1e-6)
     if "target" in mode and not release.is_before("3.0.0b22"):
         assert np.array_equal(after[TARGET], after["obs"][:, 18:25])
+
+
+@needs_release("3.0.0b12", "a converter that is a module of its own")
+@pytest.mark.parametrize("setting", [{"rotation_vector_actions": True}, {"tool_offset": (0, 0, 1)}])
+def test_replay_refuses_to_convert_under_a_setting_that_it_does_not_know(picks, setting):
+    plugin.configure("torch", **setting)
+    with pytest.raises(EEControlError, match=f"{next(iter(setting))}.*ee-control convert"):
+        replay(picks, "-c", "pd_ee_delta_pose")
 
 
 @needs_controller_state

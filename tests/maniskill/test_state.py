@@ -102,6 +102,55 @@ def test_a_reset_to_a_state_keeps_its_goal(make, stateful):
     assert torch.equal(next_targets(env), expected)
 
 
+def test_a_task_that_edits_its_state_in_a_reset_starts_afresh(make, stateful):
+    env = make(stateful)
+    push(env, 3, 0, 0, 0.5)
+    initialize = env._initialize_episode
+    env._initialize_episode = lambda *given: (
+        initialize(*given),
+        env.set_state_dict(env.get_state_dict()),
+    )
+    env.reset(seed=1)
+    assert (next_targets(env) - arm_of(env).qpos.cpu()).abs().max() < 1e-4
+
+
+def state_of(agent):
+    try:
+        return agent.get_state()
+    except AttributeError as problem:
+        if "get_pose" not in str(problem):
+            raise
+        pytest.skip("this ManiSkill's own agent.get_state fails")
+
+
+def test_the_agents_own_state_has_the_goal_too(make_one, stateful):
+    env = make_one(stateful)
+    push(env, 3, 0, 0, 0.5)
+    state, expected = state_of(env.agent), next_targets(env)
+    push(env, 3, 0, 0, 0.5)
+    push(env, 3, 0)
+    env.agent.set_state(state)
+    assert torch.equal(next_targets(env), expected)
+
+
+@pytest.mark.parametrize("by", ["another mode", "a state without it"])
+def test_a_hold_ends_when_the_hand_is_moved_by(make_one, by):
+    plugin.configure(hold=True)
+    env = make_one(DELTA)
+    state = None if by == "another mode" else state_of(env.agent)
+    push(env, 3, 0, 0, 0.5)
+    push(env, 3, 0)
+    if by == "another mode":
+        env.agent.set_control_mode("pd_joint_delta_pos")
+        env.agent.controller.reset()
+        for _ in range(3):
+            env.step(torch.ones(1, 8))
+        env.agent.set_control_mode(DELTA)
+    else:
+        env.agent.set_state({**state, "controller": {}})
+    assert (next_targets(env) - arm_of(env).qpos).abs().max() < 1e-4
+
+
 def test_a_state_without_the_controllers_restarts_the_goal_at_the_hand(make, stateful):
     env = make(stateful)
     state = env.get_state_dict()
@@ -135,6 +184,25 @@ def test_the_hand_turns_back_at_once_after_pushing_out_of_reach(make, mode, way)
     back = (farthest - push(env, 8, *(-x for x in way))) @ outward
     assert back[2].min() > 0.02
     assert back[-1].min() > 0.1
+
+
+@pytest.mark.parametrize("speed", [0.25, 2.0])
+def test_a_velocity_limit_does_not_let_the_target_run_away(make_one, speed):
+    plugin.configure("torch", max_joint_velocity=speed)
+    env = make_one(TARGET)
+    push(env, 15, 0, 1)
+    back = push(env, 3, 0, -1)[:, 0, 1]
+    assert back[2] < back[1]
+
+
+@pytest.mark.parametrize("settings", [{"max_iterations": 1}, {"tolerance": 5e-3}], ids=str)
+def test_a_search_that_stops_early_keeps_a_reachable_target(make_one, settings):
+    plugin.configure(**settings)
+    env = make_one(TARGET)
+    start = arm_of(env)._target_pose.p.clone()
+    for move in ((0, 0.6, 0), (0, 0, 0.6), (0, -0.6, 0), (0, 0, -0.6)):
+        push(env, 4, *move)
+    assert (arm_of(env)._target_pose.p - start).norm() < 1e-5
 
 
 def test_a_held_rotation_stops_winding_too(make_one):
