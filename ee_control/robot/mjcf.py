@@ -128,6 +128,25 @@ def _refused(source: str, problem: Exception) -> RobotError:
     return RobotError(f"{source}: MuJoCo cannot read the file: {cause}")
 
 
+def _equalities_of(model: Any, joint: int) -> Any:
+    return np.flatnonzero((model.eq_obj1id == joint) & (model.eq_active0 != 0))
+
+
+def _locked_at(model: Any, joint: int) -> float | None:
+    """How far from its ref equalities lock a joint, also by way of other joints; or None."""
+    followed: list[int] = []
+    while joint >= 0:
+        equalities = _equalities_of(model, joint)
+        if len(equalities) != 1 or equalities[0] in followed:
+            return None
+        followed.append(equalities[0])
+        joint = model.eq_obj2id[equalities[0]]
+    distance = 0.0
+    for equality in reversed(followed):
+        distance = float(np.polyval(model.eq_data[equality, 4::-1], distance))
+    return distance
+
+
 def _joint(model: Any, joint: int, child_in_parent: Floats, names: list[str]) -> Joint:
     joint_type = model.jnt_type[joint]
     if joint_type in (_FREE, _BALL):
@@ -146,15 +165,15 @@ def _joint(model: Any, joint: int, child_in_parent: Floats, names: list[str]) ->
 
     # The file shows each joint at its ref, and equalities relate the distances from there.
     refs = model.qpos0[model.jnt_qposadr].tolist()
-    equalities = np.flatnonzero((model.eq_obj1id == joint) & (model.eq_active0 != 0))
+    equalities = _equalities_of(model, joint)
     mimic = None
     if len(equalities) > 1:
         raise ValueError(f"it is the joint1 of {len(equalities)} equalities, but can follow one.")
     for equality in equalities:
         driver = model.eq_obj2id[equality]
         constant, factor, *higher = polycoef = model.eq_data[equality, :5].tolist()
-        if driver < 0:
-            return Joint("fixed", moved_by(constant))
+        if (distance := _locked_at(model, joint)) is not None:
+            return Joint("fixed", moved_by(distance))
         if any(higher):
             raise ValueError(f"its equality's polycoef is {polycoef}, but must be linear.")
         mimic = Mimic(names[driver], factor, refs[joint] + constant - factor * refs[driver])

@@ -117,6 +117,13 @@ def test_poses_between_bodies_and_sites_in_both_directions(save, compiler):
             assert_matches_mujoco(path, Chain.from_mjcf(path, tip, base))
 
 
+def test_a_joint_that_follows_a_locked_one_is_locked_too(save):
+    follows = ARM.replace('joint2="pitch"', 'joint2="latch"')
+    locked = ARM.replace('joint2="pitch" polycoef="0.1 -0.5', 'polycoef="-0.05 0')
+    chain = Chain.from_mjcf(save(follows), "tcp")
+    assert_matches_mujoco(save(locked), chain)
+
+
 def test_a_floating_robot_starts_at_its_free_body(save):
     path = save(FLOATING)
     chain = Chain.from_mjcf(path, "tcp")
