@@ -21,7 +21,8 @@ def jacobian(robot, device):
     def prepare(commands):
         rows = list(as_array(commands.q))
         return Entry(
-            lambda: [pin.computeFrameJacobian(model, data, q, tip, axes) for q in rows], np.array
+            lambda: [pin.computeFrameJacobian(model, data, q, tip, axes) for q in rows],
+            lambda found: np.reshape(found, (len(rows), 6, -1)),
         )
 
     return prepare
@@ -37,7 +38,7 @@ def step(robot, device):
             error = pin.log6(pin.updateFramePlacement(model, data, tip).actInv(goal)).vector
             if error @ error < damped.TOLERANCE_M**2:
                 break
-            in_tip_axes = pin.computeFrameJacobian(model, data, q, tip)
+            in_tip_axes = pin.computeFrameJacobian(model, data, q, tip).reshape(6, -1)
             move = np.linalg.solve(in_tip_axes @ in_tip_axes.T + damping, error) @ in_tip_axes
             q = np.minimum(np.maximum(q + move, robot.lower), robot.upper)
         return q

@@ -38,7 +38,7 @@ def statuses(records):
     return {r["contender"]: r["status"] for r in records}
 
 
-@pytest.mark.parametrize("robot", ["panda", "fetch", "so100", "g1", "chain8"])
+@pytest.mark.parametrize("robot", ["panda", "fetch", "so100", "g1", "chain1", "chain8"])
 def test_right_answers_are_timed(run, robot):
     if robot == "so100" and not maniskill_urdf("so100/so100.urdf").exists():
         pytest.skip("this ManiSkill has no SO-100")

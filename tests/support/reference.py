@@ -48,7 +48,9 @@ class Reference:
     def _jacobian(self, q):
         base, tip = self._place(q)
         of_base, of_tip = (
-            pin.getFrameJacobian(self._model, self._data, frame, pin.LOCAL_WORLD_ALIGNED)
+            pin.getFrameJacobian(self._model, self._data, frame, pin.LOCAL_WORLD_ALIGNED).reshape(
+                6, -1
+            )
             for frame in self._frames
         )
         relative = of_tip - of_base
