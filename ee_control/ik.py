@@ -15,7 +15,7 @@ from torch import Tensor
 from ee_control.controller import Controller, Solution
 from ee_control.errors import InputError
 from ee_control.law.settings import Settings, parse_settings
-from ee_control.law.tuning import inner_limits
+from ee_control.law.tuning import fitted_chain, inner_limits
 from ee_control.robot.chain import Chain
 from ee_control.tensors import joints_argument
 
@@ -63,22 +63,23 @@ def solve_ik(
     dtype = torch.promote_types(pose.dtype, torch.float32)
     controller = _controller(chain, backend, pose.device, dtype, json.dumps(given))
 
-    tips = len(parsed.tips or chain.tips)
-    weight = parsed.rotation_weight_for(len(chain.joint_names), tips)
+    fitted = fitted_chain(chain, parsed)
+    tips = len(fitted.tips)
+    weight = parsed.rotation_weight_for(len(fitted._drivers), tips)
     guides: list[Controller | None] = [None]
     if weight != (usual := parsed.rotation_weight_for(6)):
         weight = 1e-4  # With too few joints for whole poses, position wins outright among starts.
         # But a search that hardly weighs the orientation can miss a whole pose that is in reach.
         guided = json.dumps({**given, "rotation_weight": usual})
         guides.append(_controller(chain, backend, pose.device, dtype, guided))
-    table = torch.tensor(_starts(chain, int(seed), int(starts)), dtype=dtype, device=pose.device)
+    table = torch.tensor(_starts(fitted, int(seed), int(starts)), dtype=dtype, device=pose.device)
     with torch.no_grad():
         # This call also checks and broadcasts the arguments.
         first = controller.solve(table[0] if q is None else q, pose)
         batch, width = first.invalid.shape, table.shape[1]
         poses = pose.expand(*first.position_error.shape, 7).reshape(batch.numel(), 7 * tips)
         near = None if q is None else q.to(dtype).expand_as(first.q).reshape(-1, width)
-        search = _Search(controller, chain, parsed, poses, near, weight, first)
+        search = _Search(controller, fitted, parsed, poses, near, weight, first)
         for guide in guides:
             search.try_all(table[1:] if q is None else table[: len(table) - 1], guide)
         if near is not None:
@@ -99,7 +100,13 @@ def _starts(chain: Chain, seed: int, count: int) -> Any:
     lower, upper = np.array(chain.lower), np.array(chain.upper)
     lower = np.where(np.isfinite(lower), lower, np.minimum(upper - math.tau, -math.pi))
     upper = np.where(np.isfinite(upper), upper, lower + math.tau)
-    return np.random.default_rng(seed).uniform(lower, upper, (count, len(lower)))
+    starts = np.random.default_rng(seed).uniform(lower, upper, (count, len(lower)))
+    return np.where(_idle(chain), np.clip(0.0, lower, upper), starts)
+
+
+def _idle(chain: Chain) -> list[bool]:
+    """The joints that move no tip, which no search would bring back from a random start."""
+    return [joint not in chain._drivers for joint in range(len(chain.joint_names))]
 
 
 class _Search:
@@ -121,6 +128,7 @@ class _Search:
         limits = inner_limits(settings, chain, len(chain.joint_names))
         self._lower, self._upper = first.q.new_tensor(np.array(limits))
         self._is_periodic = torch.tensor(_periodic(chain), device=poses.device)
+        self._is_idle = torch.tensor(_idle(chain), device=poses.device)
         self._valid = (~first.invalid).reshape(rows).nonzero()[:, 0]
         self.q = first.q.reshape(rows, len(chain.joint_names)).clone()
         self._miss, self._way = first.q.new_full((2, rows), math.inf)
@@ -136,6 +144,8 @@ class _Search:
                 return
             count = max(1, (busy if self._near is None else _ROWS_PER_CALL) // len(rows))
             each = starts[:count].expand(len(rows), -1, -1)
+            if self._near is not None:
+                each = torch.where(self._is_idle, self._near[rows, None], each)
             self._try(rows, each if guide is None else guide.reach(each, self._goals(rows)))
             starts = starts[count:]
 

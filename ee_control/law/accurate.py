@@ -117,18 +117,22 @@ class Solver:
         )
         if "rest_posture" in self._parameters:
             first = self._moved_to(unmoved, self._toward_rest(unmoved))[0]
-        last = xp.iterate(self._try_step, first, self._parameters["max_iterations"])
-
-        q, remaining, distance = nudge.better_search(xp, last, start)
-        tolerance = self._parameters["tolerance"]
-        on_its_way = last.active & xp.less(distance, unmoved.half_way)
-        may_be_reachable = on_its_way | xp.less_equal(distance, tolerance)
+        solved, distance = self._search(first, start)
         if first is unmoved:
-            return Solved(q, remaining, may_be_reachable)
-        # The rest posture must not cost the hand any ground.
-        gained = xp.less(distance, xp.maximum(unmoved.distance, tolerance))
-        q, remaining = xp.where(gained, q, start), xp.where(gained, remaining, error)
-        return Solved(q, remaining, may_be_reachable)
+            return solved
+        # The rest posture must not cost the hand any ground. Where it did, search without it.
+        lost = ~xp.less(distance, xp.maximum(unmoved.distance, self._parameters["tolerance"]))
+        plain = self._search(unmoved._replace(active=lost), start)[0]
+        return Solved(*(xp.where(lost, *pair) for pair in zip(plain, solved)))
+
+    def _search(self, first: Search, start: Array) -> tuple[Solved, Array]:
+        """Where the trials lead, and the distance that remains there."""
+        xp, parameters = self._xp, self._parameters
+        last = xp.iterate(self._try_step, first, parameters["max_iterations"])
+        q, error, distance = nudge.better_search(xp, last, start)
+        on_its_way = last.active & xp.less(distance, first.half_way)
+        is_there = xp.less_equal(distance, parameters["tolerance"])
+        return Solved(q, error, on_its_way | is_there), distance
 
     def _moved_to(self, at: Search, q: Array) -> tuple[Search, Array]:
         """The search at other joints, and the sum of its tips' absolute coordinates."""

@@ -254,9 +254,11 @@ class _Step:
     def _reined_in(self, ends: list[Pose], error: Array, may_lead: Array) -> list[Pose]:
         error = self._task.unweighted(error)
         misses = zip(pieces(error, self._tips), pieces(self._task.lengths(error), self._tips))
-        return [
-            goals.reined_in(self._xp, goal, *miss, may_lead) for goal, miss in zip(ends, misses)
-        ]
+        reined = [goals.reined_in(self._xp, x, *miss, may_lead) for x, miss in zip(ends, misses)]
+        if self._program.command.rotation != "held":
+            return reined
+        # No action winds this orientation up, and none could turn it back.
+        return [Pose(new.position, old.quaternion) for new, old in zip(reined, ends)]
 
     def _error_at(self, q: Array, held: Array, aims: list[Aim]) -> Array:
         xp, (tips, columns) = self._xp, self._evaluate(q, held)

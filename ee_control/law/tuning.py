@@ -81,8 +81,9 @@ def tools_in_tips(chain: Chain, settings: Settings) -> Any:
 def solver_parameters(settings: Settings, chain: Chain, joints: int, eps: float) -> Parameters:
     """For the first ``joints`` of the chain, which are those that move."""
     names, tips = chain.joint_names[:joints], len(chain.tips)
+    useful = len(chain._drivers.intersection(range(joints)))
     values: dict[str, Any] = {
-        "part_weights": (1.0, settings.rotation_weight_for(joints, tips)) * tips,
+        "part_weights": (1.0, settings.rotation_weight_for(useful, tips)) * tips,
         "tolerance": settings.tolerance_for(eps),
         "max_iterations": settings.max_iterations,
         # Half of the trials, unless that is too few for either search.

@@ -74,6 +74,11 @@ class Chain:
         return (Branch(self.tip, self._segments, self._tip_in_last_joint), *self._other_branches)
 
     @property
+    def _drivers(self) -> set[int]:
+        """The joints that move a tip. Choosing among the tips can leave others in the chain."""
+        return {segment.driver for branch in self._branches for segment in branch.segments}
+
+    @property
     def _tip_axis(self) -> tuple[int, ...]:
         """What comes after the batch in the shape of anything that each tip has."""
         return (len(self._branches),) if self._other_branches else ()

@@ -157,6 +157,21 @@ def test_the_rest_posture_never_costs_the_hand_ground(panda, backend, reference)
     assert gain.median() > 0.02
 
 
+def test_a_rest_move_that_is_given_up_does_not_take_the_command_with_it(panda, backend):
+    # One trial cannot undo what the rest move does to the hand.
+    step = Controller(panda, backend, dtype=torch.float64, rest_posture=REST, max_iterations=1).step
+    q, zero = robots.near_rest(50, 0.2).double(), torch.zeros(50, 6).double().requires_grad_()
+    hand = Kinematics(panda, "torch", dtype=torch.float64).pose(step(q, zero))
+    (gradient,) = torch.autograd.grad(hand[:, 2].sum(), zero)
+    assert torch.allclose(gradient[:, 2], torch.ones(50).double(), atol=1e-2)
+
+
+def test_the_rest_posture_freezes_no_row_that_would_move_without_it(panda):
+    q, delta = robots.anywhere(panda, 5000), torch.tensor([0, 0, 1e-3, 0, 0, 0])
+    plain, resting = (Controller(panda, **x).step(q, delta) for x in ({}, {"rest_posture": REST}))
+    assert (plain == q).all(1)[(resting == q).all(1)].all()
+
+
 def test_the_rest_posture_under_a_velocity_limit_leaves_the_hand_in_place(panda, reference):
     slow = {"max_joint_velocity": True, "control_period": 0.01}
     controller = Controller(panda, "torch", rest_posture=REST, **slow)

@@ -87,6 +87,27 @@ def test_the_setting_chooses_among_the_tips():
     assert torch.equal(targets[:, is_left], q[:, is_left])
 
 
+def test_a_chosen_finger_moves_as_it_would_alone():
+    hand, references = load("allegro")
+    finger = Chain.from_urdf(robots.maniskill_urdf(ROBOTS["allegro"][0]), hand.tip)
+    q, _, delta = small_moves(hand, references, 20)
+    delta = delta[:, 0] * torch.tensor([1, 1, 1, 0, 0, 0])
+    chosen = Controller(hand, "torch", tips=[hand.tip]).step(q, delta)
+    alone = Controller(finger, "torch").step(q[:, :4], delta)
+    assert (chosen[:, :4] - alone).abs().amax(1).median() < 1e-4
+
+
+def test_solve_ik_leaves_the_joints_of_other_tips_at_q():
+    chain, _ = load("g1")
+    q, pose = (
+        robots.anywhere(chain, 10),
+        Kinematics(chain, "torch").pose(robots.anywhere(chain, 10)),
+    )
+    found = solve_ik(chain, pose[:, 1], q=q, tips=["right_palm_link"], backend="torch", starts=8).q
+    is_left = torch.tensor([name.startswith("left") for name in chain.joint_names])
+    assert torch.equal(found[:, is_left], q[:, is_left])
+
+
 def test_gradients(backend):
     chain, references = load("g1")
     q, _, delta = small_moves(chain, references, 2)
