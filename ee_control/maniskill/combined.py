@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, Callable
 
+import torch
 from mani_skill.agents.controllers import PassiveController
 from torch import Tensor
 
@@ -38,6 +39,18 @@ def before_simulation_step(stock: Callable[[Any], Any], combined: Any) -> Any:
         result = stock(combined)
     combined.scene.px.gpu_apply_articulation_target_position()
     return result
+
+
+class JointTargets:
+    """A ``CombinedController``'s ``_target_qpos``, in the order of its joints. Tasks read that of
+    robots whose stock modes are one controller, and the modes that we add have several."""
+
+    def __get__(self, combined: Any, owner: type | None = None) -> Tensor:
+        if not arms_of(combined):
+            raise AttributeError("'CombinedController' object has no attribute '_target_qpos'")
+        parts = combined.controllers.values()
+        targets = [(getattr(part, "_target_qpos", None), part) for part in parts]
+        return torch.cat([part.qpos if own is None else own for own, part in targets], dim=1)
 
 
 def _new_robot(combined: Any) -> _Robot:

@@ -159,6 +159,7 @@ class ArmState:
         return [self.hand_at(self.start), self.start.new_zeros(4)]
 
     def action_for(self, joint_targets: Tensor) -> ArmAction:
+        """It is saturated only by the action's range, not by what ``misses`` finds."""
         self.check_batch("joint_targets", joint_targets)
         alpha = self.controller._parameters["alpha"]
         if alpha == 0:

@@ -57,8 +57,16 @@ def _reset(stock: Any, env: Any, seed: Any = None, options: Any = None) -> Any:
 def _reset_parts(stock: Any, controller: Any) -> Any:
     if not arms_of(controller):
         return stock(controller)
-    with resetting(controller.scene, controller.controllers.values()):
-        return stock(controller)
+    parts = controller.controllers.values()
+    # The arm sees to this itself, since it can also be a robot's only controller.
+    others = (part for part in parts if not isinstance(part, EEPosController))
+    restored = [(x, x.get_state()) for x in others if vars(x).get("_restored_in_reset") is not None]
+    with resetting(controller.scene, parts):
+        result = stock(controller)
+    for part, kept in restored:
+        mask, now = part._restored_in_reset, part.get_state()
+        part.set_state({k: _merged(k, x, mask, kept[k][mask]) for k, x in now.items()})
+    return result
 
 
 def _state_of(part: Any) -> dict[str, Any]:
@@ -107,7 +115,7 @@ def _restore(env: Any, state: Any, env_idx: Any) -> None:
         is_arm = isinstance(part, EEPosController)
         if current and all(key in saved and isinstance(x, Tensor) for key, x in current.items()):
             part.set_state({k: _merged(k, x, mask, saved[k]) for k, x in current.items()})
-            if is_arm and _AFTER_RESET in vars(env):
+            if _AFTER_RESET in vars(env):
                 # The controller's reset, which follows, must not undo it.
                 part._restored_in_reset = mask
                 vars(env)[_AFTER_RESET].append(part)

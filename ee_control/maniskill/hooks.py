@@ -13,6 +13,7 @@ from mani_skill.agents.controllers.base_controller import CombinedController
 from ee_control.maniskill import combined, defaults, episodes, headless, modes, recording
 from ee_control.maniskill.controllers import EEPosController, EEPoseController
 
+_ABSENT = object()
 _replaced: list[tuple[Any, str, Any]] = []
 
 
@@ -29,9 +30,10 @@ def register() -> None:
     for owner, name, ours in (
         (PDEEPosControllerConfig, "controller_cls", EEPosController),
         (PDEEPoseControllerConfig, "controller_cls", EEPoseController),
+        (CombinedController, "_target_qpos", combined.JointTargets()),
         *((owner, name, _around(getattr(owner, name), ours)) for owner, name, ours in wrappers),
     ):
-        _replaced.append((owner, name, getattr(owner, name)))
+        _replaced.append((owner, name, vars(owner).get(name, _ABSENT)))
         setattr(owner, name, ours)
     modes.add_to_bundled_arms()
     _inherited_by_workers()[__name__] = _Inheritance()
@@ -50,7 +52,11 @@ def _around(stock: Callable[..., Any], ours: Callable[..., Any]) -> Callable[...
 def unregister() -> None:
     """Make controllers built from now on stock's again. Reconfiguring builds new ones."""
     while _replaced:
-        setattr(*_replaced.pop())
+        owner, name, stock = _replaced.pop()
+        if stock is _ABSENT:
+            delattr(owner, name)
+        else:
+            setattr(owner, name, stock)
     modes.remove_from_bundled_arms()
     _inherited_by_workers().pop(__name__, None)
 

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from ee_control.errors import InputError, unknown_choice
 from ee_control.maniskill import release
-from ee_control.maniskill.conversions import joint_targets_to_action
+from ee_control.maniskill.conversions import ArmState
 from ee_control.maniskill.joint_actions import action_to_hold, action_to_set
 from ee_control.maniskill.parts import arms_in, parts_of
 from ee_control.maniskill.recording import NOTE_KEY, note_for
@@ -192,12 +192,12 @@ class Retargeter:
     def _action(
         self, recorded: Tensor, targets: Tensor, repeating: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """The whole robot's action, and whether an arm falls short of its joint targets."""
+        """The whole robot's action, and whether an arm's was clipped, so that a repeat helps."""
         pieces, saturated, arms = [], torch.zeros_like(repeating), arms_in(self._env)
         for part in parts_of(self._env.agent.controller):
             own_targets = targets[:, part.active_joint_indices.long()]
             if part in arms:
-                piece, clipped = joint_targets_to_action(part, own_targets)
+                piece, clipped = ArmState(part).action_for(own_targets)
                 saturated = saturated | clipped
             elif (columns := self._same_in_source(part)) is not None:
                 # A delta or a velocity must not be applied a second time.

@@ -162,6 +162,21 @@ def test_a_target_beyond_one_action_gets_more_steps(folder, capsys):
 
 
 @needs_release("3.0.0b22", "PickCube with the SO-100")
+def test_a_target_past_a_joint_limit_gets_no_more_steps(folder):
+    env = recorder(make_env("pd_joint_delta_pos", robot_uids="so100"), folder / "limit.h5")
+    env.reset(seed=0)
+    upper = env.unwrapped.agent.robot.qlimits[0, 4, 1]
+    for _ in range(3):
+        env.step(torch.tensor([[0, 0, 0, 0, 0.9, 0]]))
+    env.close()
+    with h5py.File("limit.h5", "r+") as file:
+        (states,) = file["traj_0/env_states/articulations"].values()
+        states[0, 13 + 4] = upper  # The wrist starts on its limit.
+    assert main(["convert", "limit.h5", "out.h5"]) == 0
+    assert len(arrays(folder / "out.h5")["actions"]) == 3
+
+
+@needs_release("3.0.0b22", "PickCube with the SO-100")
 def test_a_gripper_that_the_joint_mode_counts_as_arm(folder):
     record_jump(folder / "jump.h5", "so100", [0.02, -0.02, 0.02, 0, 0, 0.3])
     assert main(["convert", "jump.h5", "out.h5"]) == 0

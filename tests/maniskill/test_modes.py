@@ -15,6 +15,7 @@ from tests.support import robots
 from tests.support.reference import Reference, errors, join_pose, split_pose
 from tests.support.sim import (
     MODES,
+    all_drive_targets,
     arm_action,
     arm_of,
     hand_at_drive_targets,
@@ -55,6 +56,14 @@ def joint_modes_of(stock):
             return {m: c for m, c in super()._controller_configs.items() if "_ee_" not in m}
 
     return Own
+
+
+@needs_small_arms
+def test_a_task_that_reads_the_whole_robots_targets_runs(make_one):
+    env = make_one(task="SO100GraspCube-v1", robot_uids="so100")
+    env.step(torch.ones(1, 7))
+    assert torch.equal(env.agent.controller._target_qpos, all_drive_targets(env.agent.robot))
+    assert not hasattr(make_one("pd_joint_pos").agent.controller, "_target_qpos")
 
 
 def gains(env):

@@ -6,6 +6,7 @@ import torch
 
 import ee_control.maniskill as plugin
 from ee_control import EEControlError
+from tests.maniskill.test_launches import panda_with_gripper
 from tests.support.reference import errors, split_pose
 from tests.support.sim import arm_action, arm_of, drive_targets, set_qpos, stock_goal, with_gripper
 
@@ -93,12 +94,14 @@ def test_restoring_some_environments_leaves_the_others(make_many, stateful):
 
 
 def test_a_reset_to_a_state_keeps_its_goal(make, stateful):
-    env = make(stateful)
+    gripper = {"use_delta": True, "use_target": True}
+    env = make(stateful, "Empty-v1", robot_uids=panda_with_gripper(**gripper))
     if "reset_to_env_states" not in type(env).reset.__wrapped__.__code__.co_consts:
         pytest.skip("this ManiSkill's reset has no option reset_to_env_states")
-    push(env, 3, 0, 0, 0.5)
+    push(env, 3, 0, 0, 0.5, 0, 0, 0, 1)
     state, expected = env.get_state_dict(), next_targets(env)
     env.reset(options={"reset_to_env_states": {"env_states": state}})
+    torch.testing.assert_close(env.get_state_dict()["controller"], state["controller"])
     assert torch.equal(next_targets(env), expected)
 
 
@@ -203,6 +206,14 @@ def test_a_search_that_stops_early_keeps_a_reachable_target(make_one, settings):
     for move in ((0, 0.6, 0), (0, 0, 0.6), (0, -0.6, 0), (0, 0, -0.6)):
         push(env, 4, *move)
     assert (arm_of(env)._target_pose.p - start).norm() < 1e-5
+
+
+def test_a_position_mode_keeps_its_orientation_through_a_push_out_of_reach(make_one):
+    env = make_one("pd_ee_target_delta_pos")
+    before = split_pose(arm_of(env)._target_pose.raw_pose)
+    push(env, 15, -1)
+    assert arm_of(env)._target_pose.p[0, 0] > before[0][0, 0] - 1.4
+    assert errors(split_pose(arm_of(env)._target_pose.raw_pose), before)[1] < 1e-5
 
 
 def test_a_held_rotation_stops_winding_too(make_one):
