@@ -1,5 +1,7 @@
 """``configure``'s control settings, measured by the simulator's own link poses."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
@@ -80,8 +82,11 @@ ROBOTS = {
 @pytest.mark.parametrize("mode", ["pd_ee_delta_pos", "pd_ee_target_delta_pose"])
 @pytest.mark.parametrize("uid", ROBOTS)
 def test_several_tips_move_together(make, uid, mode):
-    if uid not in REGISTERED_AGENTS:
-        pytest.skip(f"this ManiSkill has no {uid}")
+    if (
+        uid not in REGISTERED_AGENTS
+        or not Path(REGISTERED_AGENTS[uid].agent_cls.urdf_path).exists()
+    ):
+        pytest.skip(f"this ManiSkill does not ship {uid}")
     tips, agent = ROBOTS[uid], type("Own", (REGISTERED_AGENTS[uid].agent_cls,), {})
     plugin.add_ee_modes(agent, tips, max_translation=0.005)
     plugin.configure("torch", axis_weights=(1, 1, 1, 0, 0, 0), tips=tips[::-1])
