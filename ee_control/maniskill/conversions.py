@@ -170,14 +170,14 @@ class ArmState:
 
     def misses(self, action: Tensor, joint_targets: Tensor) -> Tensor:
         """``(...,)``: whether a limit or a setting keeps the action from that pose of the hand."""
-        miss = self._miss(self.step(action)[0], self.hand_at(joint_targets))
+        reached, wanted = self.hand_at(self.step(action)[0]), self.hand_at(joint_targets)
+        miss = self._twist(*poses.move_between(reached, wanted))
         miss = miss * miss.new_tensor(self.controller._program.features.axes or 1.0)
         lengths: Tensor = miss.unflatten(-1, (2, 3)).norm(dim=-1)
         return (lengths > miss.new_tensor(_MOST_MISS)).any(dim=-1)
 
-    def _miss(self, joint_targets: Tensor, wanted: Tensor) -> Tensor:
-        """The ``(..., 6)`` twist from there to a pose, without rotation in a position mode."""
-        translation, turn = poses.move_between(self.hand_at(joint_targets), wanted)
+    def _twist(self, translation: Tensor, turn: Tensor) -> Tensor:
+        """A move as ``(..., 6)``, without its rotation in a position mode."""
         rotation = poses.to_rotation_vector(turn) * (self.command.width == 6)
         return torch.cat([translation, rotation], dim=-1)
 
@@ -226,7 +226,7 @@ class ArmState:
         for _ in range(_SINGLE_STEP_CORRECTIONS):
             outputs = self.step(trial.action, alpha=1.0)
             translation, turn = poses.move_between(self.hand_at(outputs[0]), wanted)
-            miss = self._miss(outputs[0], wanted) / wanted.new_tensor(_NEGLIGIBLE_CLIP)
+            miss = self._twist(translation, turn) / wanted.new_tensor(_NEGLIGIBLE_CLIP)
             better = miss.norm(dim=-1, keepdim=True) < least.norm(dim=-1, keepdim=True)
             best, least = torch.where(better, trial.action, best), torch.where(better, miss, least)
             goal = outputs[6]
