@@ -60,6 +60,11 @@ class Solved(NamedTuple):
     """Whether the search ended at the tolerance, or ran out of trials well on its way."""
 
 
+def share_of_speed_limit(xp: Arrays, parameters: Values, change: Array) -> Array:
+    """The most of its velocity limit that any joint needs for this ``(N,)`` change in one call."""
+    return -xp.smallest(-xp.abs(change) * parameters["per_travel"])
+
+
 class Solver:
     """``evaluate(q, held)`` gives each tip's pose, and its ``(N, 6)`` Jacobian columns."""
 
@@ -212,7 +217,7 @@ class Solver:
         share = _MOST_REST_STEP / xp.maximum(soft_norm(xp, change), _MOST_REST_STEP)
         if "per_travel" in parameters:
             # Slowing it down afterwards would cut across its arc, and move the hand.
-            fastest = -xp.smallest(-xp.abs(share * change) * parameters["per_travel"])
+            fastest = share_of_speed_limit(xp, parameters, share * change)
             share = share / xp.maximum(fastest / _REST_TRAVEL, 1.0)
         return clamp(xp, at.q + share * change, at.lower, at.upper)
 

@@ -209,7 +209,7 @@ class _Step:
         All joints slow down alike, so the hand keeps its direction.
         """
         xp = self._xp
-        excess = -xp.smallest(-xp.abs(target - q) * self._parameters["per_travel"])
+        excess = accurate.share_of_speed_limit(xp, self._parameters, target - q)
         slowed = clamp(xp, q + (target - q) / xp.maximum(excess, 1.0), *self._limits)
         is_slowed = xp.less(xp.constant(1.0), excess)
         return xp.where(is_slowed, slowed, target), is_slowed
