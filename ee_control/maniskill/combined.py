@@ -17,12 +17,11 @@ from ee_control.maniskill.joints import as_rows, write_columns
 from ee_control.maniskill.parts import arms_of
 
 StockStep = Callable[[Any, Any], Any]
-_ROBOT = "_ee_control_robot"
 
 
 def set_action(stock_set_action: StockStep, combined: Any, action: Any) -> Any:
     """Wraps ``CombinedController.set_action``."""
-    robot = vars(combined).get(_ROBOT) or _new_robot(combined)
+    robot = _robot_of(combined)
     # Stock reports a wrong shape.
     if not robot.arms or getattr(action, "shape", None) != robot.action_shape:
         return stock_set_action(combined, action)
@@ -32,7 +31,7 @@ def set_action(stock_set_action: StockStep, combined: Any, action: Any) -> Any:
 def before_simulation_step(stock: Callable[[Any], Any], combined: Any) -> Any:
     """Wraps that of ``CombinedController``. The arm hands on its own substep targets, but any
     other part's would not reach PhysX, which gets the buffer only once per control step."""
-    robot = vars(combined).get(_ROBOT) or _new_robot(combined)
+    robot = _robot_of(combined)
     if not (robot.arms and robot.others_interpolate() and release.many_path(combined.scene)):
         return stock(combined)
     with _writing_without_masks(combined.articulation):
@@ -53,8 +52,10 @@ class JointTargets:
         return torch.cat([part.qpos if own is None else own for own, part in targets], dim=1)
 
 
-def _new_robot(combined: Any) -> _Robot:
-    robot = vars(combined)[_ROBOT] = _Robot(combined)
+def _robot_of(combined: Any) -> _Robot:
+    robot: _Robot | None = vars(combined).get("_ee_control_robot")
+    if robot is None:
+        robot = combined._ee_control_robot = _Robot(combined)
     return robot
 
 

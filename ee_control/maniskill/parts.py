@@ -25,9 +25,9 @@ def parts_beside_our_arms(env: Any) -> Iterator[tuple[str | None, str | None, An
     The name of a task's only robot is None.
     """
     agent = getattr(getattr(env, "unwrapped", None), "agent", None)
-    for robot, each in getattr(
-        agent, "agents_dict", {} if agent is None else {None: agent}
-    ).items():
+    if agent is None:
+        return
+    for robot, each in getattr(agent, "agents_dict", {None: agent}).items():
         if arms_of(each.controller):
             yield from ((robot, *named) for named in _by_name(each.controller).items())
 
