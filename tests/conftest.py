@@ -9,6 +9,8 @@ from ee_control.backends.fused import cpu, cuda
 from tests.support import robots
 from tests.support.gpu import needs_gpu
 
+pytest_plugins = ["tests.support.pretend_cuda.plugin"]
+
 
 @pytest.fixture(scope="session", autouse=True)
 def _own_kernel_cache(tmp_path_factory):

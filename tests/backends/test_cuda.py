@@ -1,4 +1,4 @@
-"""What only a real GPU can show. Tests with the ``device`` fixture check the answers there."""
+"""Launches, streams and graphs on CUDA. Tests with the ``device`` fixture check the answers."""
 
 import math
 from concurrent.futures import ThreadPoolExecutor
@@ -9,9 +9,15 @@ from torch.profiler import ProfilerActivity, profile
 
 from ee_control import Controller
 from tests.support import robots
-from tests.support.gpu import Operations, needs_gpu, no_synchronisation
+from tests.support.gpu import (
+    Operations,
+    always_on_cuda,
+    needs_gpu,
+    needs_real_gpu,
+    no_synchronisation,
+)
 
-pytestmark = needs_gpu
+pytestmark = [needs_gpu, always_on_cuda]
 
 
 @pytest.fixture
@@ -19,6 +25,7 @@ def inputs():
     return robots.near_rest(1000).cuda(), robots.full_size_deltas(1000).cuda()
 
 
+@needs_real_gpu("the profiler")
 def test_a_step_is_one_kernel(panda, inputs):
     controller = Controller(panda, "fused", "cuda")
     torch.cuda.synchronize()
@@ -59,6 +66,7 @@ def test_a_cuda_graph_replays_a_step(panda, backend, inputs):
     assert torch.equal(targets, controller.step(q, delta))
 
 
+@needs_real_gpu("a queue that can fall behind")
 def test_the_reference_stops_early_only_if_the_gpu_keeps_up(panda, inputs):
     controller, counts, targets = Controller(panda, "torch", "cuda", max_iterations=30), [], []
     for busy_cycles in (0, 10**10):

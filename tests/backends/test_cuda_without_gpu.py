@@ -112,8 +112,8 @@ def on_host(panda, tmp_path_factory):
 @pytest.fixture
 def gpu(nvrtc, on_host, monkeypatch):
     """The product's CUDA path for device 1, given host tensors and the recording driver."""
-    program, source, run_grid = on_host
-    recorder, streams = recording_driver.RecordingDriver(run_grid), {0: 0, 1: STREAM}
+    program, source, kernel = on_host
+    recorder, streams = recording_driver.RecordingDriver(kernel.run_grid), {0: 0, 1: STREAM}
     driver = Driver(recorder.library)
     monkeypatch.setattr(cuda, "load_driver", lambda: driver)
     monkeypatch.setattr(torch.cuda, "get_device_capability", {1: (8, 0)}.get)

@@ -32,6 +32,7 @@ class Maker:
 
     def __init__(self, path, monkeypatch):
         self.path, self.many, self._made = path, path != "one", []
+        plugin.allow_missing_vulkan()
         if path.startswith("many on"):
             many_envs.install(monkeypatch, path.split()[-1])
 
@@ -72,7 +73,6 @@ def _stock():
 
 
 def _maker(path, monkeypatch):
-    plugin.allow_missing_vulkan()
     maker = Maker(path, monkeypatch)
     yield maker
     maker.close()

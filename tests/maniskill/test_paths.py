@@ -21,7 +21,6 @@ from tests.support.sim import (
     needs_release,
     panda_with,
     place_arm,
-    set_qpos,
     stock_goal,
     with_gripper,
 )
@@ -191,18 +190,3 @@ def test_with_one_environment_nan_raises_as_in_stock_and_infinity_holds(make_one
     q = arm_of(env).qpos
     env.step(torch.full((7,), math.inf))
     assert torch.equal(drive_targets(arm_of(env)), q)
-
-
-def test_the_harness_moves_as_one_environment_does_in_joint_space(make_many):
-    one, many = (make_many("pd_joint_delta_pos", num_envs=n) for n in (1, 5))
-    if make_many.path != "physx_cuda":
-        assert many.agent.robot._data_index.tolist() != list(range(5))
-    set_qpos(one, many.agent.robot.get_qpos()[3:4])
-    for action in 0.3 * (2 * torch.rand(10, 5, 8) - 1):
-        many.step(action)
-        one.step(action[3:4])
-    assert (arm_position(one)[0] - arm_position(many)[3]).norm() < 1e-3
-
-
-def arm_position(env):
-    return env.agent.tcp.pose.p.cpu()

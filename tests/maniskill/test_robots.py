@@ -50,7 +50,6 @@ BUNDLED = [
 def stock_action_shapes():
     """By robot and end-effector mode, for each that stock can construct."""
     shapes, make = {}, Maker("one", None)
-    plugin.allow_missing_vulkan()
     for uid in BUNDLED:
         try:
             env = make(None, "Empty-v1", stock=True, robot_uids=uid)

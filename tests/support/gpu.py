@@ -4,7 +4,16 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+HAS_GPU = torch.cuda.is_available()
+needs_gpu = pytest.mark.needs_gpu
+"""Without a GPU, the test is skipped or gets the pretend device: see ``pretend_cuda/plugin.py``."""
+always_on_cuda = pytest.mark.always_on_cuda
+"""Chooses a test's CUDA cases for the pretend device in every run."""
+
+
+def needs_real_gpu(why):
+    """For a test's CUDA cases that the pretend device cannot stand in for."""
+    return pytest.mark.needs_real_gpu(why)
 
 
 @contextmanager

@@ -17,6 +17,7 @@ from ee_control.maniskill import release
 from tests.support import gpu_buffers
 
 _PRETEND_GPU = SimpleNamespace(is_cuda=lambda: True)
+_offsets = []  # Of the scenes that are being set up.
 
 
 class _View:
@@ -36,7 +37,7 @@ class _NoGpuSystem:
         pass
 
     def set_scene_offset(self, scene, offset):
-        pass
+        _offsets.append(offset)
 
 
 def _scene(systems):
@@ -47,6 +48,7 @@ def _scene(systems):
 def install(monkeypatch, device):
     _pretend_devices(monkeypatch, torch.device(device))
     _replace_physics(monkeypatch)
+    _refuse_cpu_access(monkeypatch)
     if not release.is_before("3.0.0b7"):
         _use_stocks_batched_solver(monkeypatch)
 
@@ -98,9 +100,11 @@ def _replace_physics(monkeypatch):
     stock_setup_scene = sapien_env.BaseEnv._setup_scene
 
     def setup_scene(env):
+        _offsets.clear()
         stock_setup_scene(env)
         if physx.is_gpu_enabled() if release.is_before("3.0.0b7") else env._sim_device.is_cuda():
-            env.scene.px = gpu_buffers.BufferedCpuSystems(env.scene.sub_scenes, env.device)
+            scenes = env.scene.sub_scenes
+            env.scene.px = gpu_buffers.BufferedCpuSystems(scenes, env.device, _offsets)
             env.scene.px.timestep = 1.0 / env._sim_freq
             if hasattr(env.scene, "gpu_sim_enabled"):
                 env.scene.gpu_sim_enabled = True
@@ -130,6 +134,24 @@ def _row_property(real):
             gpu_buffers.row_of(thing) if id(thing) in gpu_buffers.ROWS else real.fget(thing)
         )
     )
+
+
+def _refuse_cpu_access(monkeypatch):
+    def guarded(function, name):
+        def checked(articulation, *arguments):
+            if id(articulation) in gpu_buffers.ROWS:
+                raise RuntimeError(f"{name} is not supported in GPU simulation.")
+            return function(articulation, *arguments)
+
+        return checked
+
+    owner = physx.PhysxArticulation
+    for name in ("qvel", "qacc", "qf"):
+        real = getattr(owner, name)
+        getter, setter = guarded(real.fget, name), guarded(real.fset, name)
+        monkeypatch.setattr(owner, name, property(getter, setter))
+        monkeypatch.setattr(owner, f"get_{name}", getter)
+        monkeypatch.setattr(owner, f"set_{name}", setter)
 
 
 def _use_stocks_batched_solver(monkeypatch):

@@ -25,6 +25,7 @@ _HOST_PROLOGUE = """
 static struct { unsigned x; } blockIdx, blockDim, threadIdx;
 static float __int_as_float(int bits) { float x; memcpy(&x, &bits, 4); return x; }
 static int __float_as_int(float x) { int bits; memcpy(&bits, &x, 4); return bits; }
+static long long __double_as_longlong(double x) { long long b; memcpy(&b, &x, 8); return b; }
 """
 _HOST_EPILOGUE = """
 extern "C" void run_grid(unsigned blocks, unsigned threads, void **parameters) {
@@ -34,16 +35,42 @@ extern "C" void run_grid(unsigned blocks, unsigned threads, void **parameters) {
     for (blockIdx.x = 0; blockIdx.x < blocks; ++blockIdx.x)
         for (threadIdx.x = 0; threadIdx.x < threads; ++threadIdx.x) ee_kernel(call);
 }
+extern "C" const int call_bytes = sizeof(ee_call);
+extern "C" void list_addresses(const ee_call *call, const void **reads, const void **writes) {
+    for (const ee_input &input : call->input) *reads++ = input.data;
+    for (const void *output : call->output) *writes++ = output;
+    *reads++ = call->buffers.rows, *reads = call->buffers.positions;
+    *writes = call->buffers.targets;
+}
 """
+_MOST_ADDRESSES = 64
+
+
+class HostKernel:
+    """A CUDA kernel that was compiled for the host."""
+
+    def __init__(self, path):
+        self.path, self._library = path, ctypes.CDLL(str(path))
+        self.run_grid = self._library.run_grid
+        self.run_grid.argtypes = (c_uint, c_uint, c_void_p)
+
+    def copy_of_call(self, parameters):
+        """The bytes of the one argument behind ``cuLaunchKernel``'s parameters."""
+        size = c_int.in_dll(self._library, "call_bytes").value
+        return ctypes.string_at(ctypes.cast(parameters, _OUT)[0], size)
+
+    def addresses(self, call):
+        """Those that a launch reads, and those that it writes."""
+        lists = [(c_void_p * _MOST_ADDRESSES)() for _ in range(2)]
+        self._library.list_addresses(call, *lists)
+        return [list(filter(None, each)) for each in lists]
 
 
 def compile_for_host(cuda_source, folder):
     source, library = folder / "kernel.cpp", folder / "kernel.so"
     source.write_text(_HOST_PROLOGUE + cuda_source + _HOST_EPILOGUE)
     subprocess.run(["c++", "-O1", "-shared", "-fPIC", source, "-o", library], check=True)
-    run_grid = ctypes.CDLL(str(library)).run_grid
-    run_grid.argtypes = (c_uint, c_uint, c_void_p)
-    return run_grid
+    return HostKernel(library)
 
 
 class RecordingDriver:
