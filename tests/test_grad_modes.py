@@ -8,7 +8,7 @@ from torch.utils.checkpoint import checkpoint
 from ee_control import Controller, EEControlError, Kinematics
 from ee_control.backends import torch_arrays
 from tests.support import heap, robots
-from tests.support.gpu import needs_gpu
+from tests.support.gpu import always_on_cuda, needs_gpu, needs_real_gpu
 from tests.test_gradients import CALLS, call_and_inputs, gradients
 
 
@@ -127,6 +127,22 @@ def test_autocast_does_not_lower_the_precision(panda, backend, device, name):
     assert all(map(torch.equal, found, expected))
 
 
+@needs_gpu
+@always_on_cuda
+@pytest.mark.parametrize("backend", ["fused", "torch", "pytorch_kinematics"])
+@pytest.mark.parametrize("name", ["jacobian", "step"])
+def test_tf32_does_not_lower_the_precision(panda, backend, name, request):
+    call, inputs = single(name, panda, backend, "cuda", rows=64)
+    matrix = torch.rand(64, 64, device="cuda")
+    exact = call(*inputs), gradients(call, *inputs), matrix @ matrix
+    torch.set_float32_matmul_precision("high")
+    request.addfinalizer(lambda: torch.set_float32_matmul_precision("highest"))
+    if torch.equal(matrix @ matrix, exact[2]):
+        pytest.skip("this GPU has no TF32")
+    assert torch.equal(call(*inputs), exact[0])
+    assert torch.allclose(gradients(call, *inputs), exact[1], rtol=0, atol=1e-5)
+
+
 @pytest.mark.parametrize("half", [torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("name", CALLS)
 def test_half_precision_inputs_are_computed_in_full(panda, backend, name, half):
@@ -139,6 +155,7 @@ def test_half_precision_inputs_are_computed_in_full(panda, backend, name, half):
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("compiler", ["aot_eager", "inductor"])
+@needs_real_gpu("torch.compile")
 def test_torch_compile_takes_a_rollout_as_one_graph(panda, backend, device, compiler):
     controller, kinematics = Controller(panda, backend, device), Kinematics(panda, backend, device)
 
@@ -191,6 +208,10 @@ def test_tracers_record_the_computation(panda, backend):
 
 
 @needs_gpu
+@always_on_cuda
+@pytest.mark.parametrize(
+    "backend", ["fused", pytest.param("torch", marks=needs_real_gpu("autograd's own kernels"))]
+)
 def test_a_cuda_graph_replays_a_step_and_its_backward(panda, backend):
     step, inputs = single("step", panda, backend, "cuda", rows=100)
     inputs = [x.requires_grad_() for x in inputs]

@@ -28,14 +28,16 @@ def _load(branch: Branch, device: torch.device) -> shared.Evaluate:
     import pytorch_kinematics
 
     urdf = shared.plain_urdf(branch)
+    # It multiplies matrices, which TF32 and autocast would round unless they are float64.
+    # Apple's GPUs have neither float64 nor TF32.
+    dtype = torch.float32 if device.type == "mps" else torch.float64
     with outside_transforms():
         serial = pytorch_kinematics.build_serial_chain_from_urdf(urdf, shared.TIP_LINK)
-        serial = serial.to(device=device)
+        serial = serial.to(dtype=dtype, device=device)
 
     def evaluate(xp: Arrays, positions: Tensor) -> tuple[Pose, Tensor]:
-        # It multiplies matrices, which autocast would do in half precision.
-        with torch.autocast("cuda" if device.type == "cuda" else "cpu", enabled=False):
-            jacobian, transforms = serial.jacobian(positions, ret_eef_pose=True)
+        answers = serial.jacobian(positions.to(dtype), ret_eef_pose=True)
+        jacobian, transforms = (x.to(positions.dtype) for x in answers)
         tip = transforms.movedim(0, -1)
         return Pose(tip[:3, 3], rotations.from_matrix(xp, tip[:3, :3])), jacobian.permute(2, 1, 0)
 

@@ -21,7 +21,10 @@ _READ_BY_THE_HOST = {
     *("linalg_solve", "linalg_inv", "linalg_cholesky", "linalg_pinv", "linalg_svd"),
 }
 _FROM_HOST_DATA = {"tensor", "as_tensor", "new_tensor", "asarray"}
-_TAKE_ANY_DEVICE = {"copy_", "view_as", "expand_as", "reshape_as", "__getitem__", "backward"}
+_TAKE_ANY_DEVICE = {
+    *("copy_", "view_as", "expand_as", "reshape_as", "__getitem__"),
+    *("_has_compatible_shallow_copy_type", "__set__"),  # How a module moves its parameters.
+}
 _IN_PLACE = {"__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__iand__"}
 _MATRIX_PRODUCTS = {"matmul", "__matmul__", "mm", "bmm", "einsum", "addmm", "baddbmm"}
 
@@ -36,9 +39,10 @@ class Memory:
 
 
 def _storage(x):
+    """A batched tensor has none, and carries its mark itself."""
     while _functorch.is_functorch_wrapped_tensor(x):
         x = _functorch.get_unwrapped(x)
-    return x.untyped_storage() if torch._C._has_storage(x) else None
+    return x.untyped_storage() if torch._C._has_storage(x) else x
 
 
 def memory_of(x):
@@ -54,8 +58,7 @@ def memory_at(address):
 
 def _mark(x):
     with torch._C.DisableTorchFunction():
-        storage = _storage(x)
-    return Memory() if storage is None else vars(storage).setdefault("pretend_memory", Memory())
+        return vars(_storage(x)).setdefault("pretend_memory", Memory())
 
 
 def _tensors_in(nested):
