@@ -53,6 +53,9 @@ def test_the_answer_is_the_same_whenever_the_news_comes(panda, news_after, size)
     controller, answers, passes = Controller(panda, "torch", max_iterations=40), [], []
     q, delta = robots.anywhere(panda, 24), size * robots.full_size_deltas(24)
     delta[0] = math.nan
+    # How long a row out of reach goes on depends on the processor's rounding. This group ends
+    # within a few passes on any, so that there is always one to stop early.
+    q[20:], delta[20:] = robots.near_rest(4), 0.5 * robots.full_size_deltas(4)
     for row in range(0, 24, 4):
         for lag in (0, 1, NEVER):
             flags = news_after(lag)
@@ -60,7 +63,7 @@ def test_the_answer_is_the_same_whenever_the_news_comes(panda, news_after, size)
             passes.append(len(flags[0].copies))
         assert torch.equal(answers[-1], answers[-2]) and torch.equal(answers[-1], answers[-3])
         assert passes[-2:] == [min(passes[-3] + 1, 40), 40]
-    assert min(passes) < 39
+    assert passes[-3] < 10
 
 
 def test_it_gives_the_kernels_answers(panda, news_after):
