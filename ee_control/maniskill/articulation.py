@@ -17,6 +17,9 @@ from ee_control.robot.urdf import read_urdf
 
 # SAPIEN keeps joint frames in float32. Restoring exact zeros and ones lets the tracer fold them.
 _SIMULATOR_ROUNDING = 5e-7
+# PhysX keeps a joint's frames relative to the links' centres of mass, so moving one of those
+# rounds the frames anew. Frames that agree this closely, in metres or as matrices, are the same.
+_SAME_FRAME = 2e-6
 
 
 def controlled_chain(articulation: Any, config: Any, tips: Sequence[str] | None = None) -> Chain:
@@ -92,7 +95,7 @@ def read_tree(articulation: Any) -> Tree:
             first, *others = by_name[name]._objs
             expected = _fingerprint(first)
             for index, other in enumerate(others, start=1):
-                if _fingerprint(other) != expected:
+                if _fingerprint(other) != expected and not _is_same_but_for_rounding(first, other):
                     raise RobotError(
                         f"{source}: Joint {name!r} differs between environments 0 and {index}. "
                         "The controller needs the same geometry and limits in all of them."
@@ -107,6 +110,12 @@ def _fingerprint(joint: Any) -> tuple[Any, ...]:
     frames = (joint.pose_in_parent, joint.pose_in_child)
     numbers = (joint.limits, *(frame.p for frame in frames), *(frame.q for frame in frames))
     return (joint.type, joint.parent_link.index, *(array.tobytes() for array in numbers))
+
+
+def _is_same_but_for_rounding(a: Any, b: Any) -> bool:
+    frames = [[_matrix(x.pose_in_parent), _matrix(x.pose_in_child)] for x in (a, b)]
+    is_close = np.allclose(frames[0], frames[1], rtol=_SAME_FRAME, atol=_SAME_FRAME)
+    return _fingerprint(a)[:3] == _fingerprint(b)[:3] and is_close
 
 
 def _joint(joint: Any) -> Joint:
@@ -131,5 +140,8 @@ def _matrix(pose: Any) -> Floats:
 
 
 def _tidied(transform: Floats) -> Floats:
-    whole = np.round(transform)
+    """Also restores lengths of whole hundredths of a millimetre, as most files give them. A new
+    centre of mass then leaves the chain as it is, and compiles no new kernel."""
+    whole, lengths = np.round(transform), np.round(transform[:3, 3], 5)
+    whole[:3, 3] = lengths
     return np.where(abs(transform - whole) < _SIMULATOR_ROUNDING, whole, transform)
