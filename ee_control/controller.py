@@ -93,7 +93,7 @@ class Controller:
         """The ``(..., N)`` joint targets that move the tip by ``delta`` from joints ``q``.
 
         ``delta`` is ``(..., 6)``: metres, then a rotation vector, both in base axes. Under the
-        ``maniskill_gpu`` preset, the rotation is XYZ Euler angles.
+        ``maniskill_cpu`` and ``maniskill_gpu`` presets, the rotation is XYZ Euler angles.
         """
         return self._step.run(q, delta)[0]
 

@@ -23,13 +23,15 @@ class JointBuffers(NamedTuple):
     targets: torch.Tensor | None
     """Gets the program's first output, in the first of the columns. Strided as ``positions``."""
     columns: tuple[int, ...]
+    standing: tuple[torch.Tensor, ...] = ()
+    """The program's last inputs, each ``(rows, width)``, which every call reads where they lie."""
 
 
 class Compiled(Protocol):
     """A program that is ready to run, and waits for the values of its parameters."""
 
     def __call__(self, parameters: Parameters, buffers: JointBuffers | None = None) -> Kernel:
-        """With ``buffers``, the kernel is not given the first input, and passes no gradient."""
+        """With ``buffers``, the kernel is not given the inputs in them, and passes no gradient."""
 
 
 class Backend(Protocol):

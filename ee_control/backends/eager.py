@@ -65,7 +65,8 @@ def _on_buffers(kernel: Kernel, buffers: JointBuffers) -> Kernel:
     rows, columns = buffers.rows[:, None], buffers.rows.new_tensor(buffers.columns)
 
     def connected(*inputs: Tensor) -> Sequence[Tensor]:
-        outputs = kernel(buffers.positions[rows, columns], *(x.detach() for x in inputs))
+        given = (x.detach() for x in inputs)
+        outputs = kernel(buffers.positions[rows, columns], *given, *buffers.standing)
         if buffers.targets is not None:
             buffers.targets[rows, columns[: outputs[0].shape[1]]] = outputs[0]
         return outputs

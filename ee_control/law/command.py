@@ -25,7 +25,7 @@ class Command:
     translation_in_tip_axes: bool = False
     rotation_in_tip_axes: bool = False
     normalized: bool = False
-    """Whether to clip the action, then apply the parameters ``action_scale`` and ``_offset``."""
+    """Whether to clip the action, then scale it; see ``scaled``."""
     holds: bool = False
     """Whether a move from the tip keeps the last goal where it is zero; see ``goals.held``."""
 
@@ -53,12 +53,26 @@ class Aim(NamedTuple):
     """``(3,)`` the turn as the action's own Euler angles, where it gave them."""
 
 
-def scaled(xp: Arrays, command: Command, parameters: Mapping[str, Array], action: Array) -> Array:
-    """The action in metres and radians."""
+def scaled(
+    xp: Arrays, command: Command, parameters: Mapping[str, Array], action: Array, *bounds: Array
+) -> Array:
+    """The action in metres and radians, by ManiSkill's rule.
+
+    Translation is clipped per axis, and mapped onto the first three of the lower and the upper
+    ``bounds``. Rotation is clipped by its norm, and multiplied by the parameter ``rotation_scale``.
+    """
     if not command.normalized:
         return action
-    clipped = _clip(xp, action)
-    return xp.add_product(parameters["action_offset"], parameters["action_scale"], clipped)
+    translation, rotation = onto_bounds(xp, action[:3], *(x[:3] for x in bounds)), action[3:]
+    if len(rotation) == 0:
+        return translation
+    rotation = rotation * (1.0 / xp.maximum(soft_norm(xp, rotation), 1.0))
+    return xp.concat([translation, parameters["rotation_scale"] * rotation])
+
+
+def onto_bounds(xp: Arrays, action: Array, low: Array, high: Array) -> Array:
+    """Clip to [-1, 1], and map that onto [low, high]."""
+    return xp.add_product(0.5 * (high + low), 0.5 * (high - low), clamp(xp, action, -1.0, 1.0))
 
 
 def aim(xp: Arrays, command: Command, action: Array, tip: Pose, start: Pose) -> Aim:
@@ -78,14 +92,6 @@ def aim(xp: Arrays, command: Command, action: Array, tip: Pose, start: Pose) -> 
     # Going through the goal would add rounding, and a zero action would move the joints.
     gave_euler = command.rotation == "euler_xyz" and not command.rotation_in_tip_axes
     return Aim(goal, translation, turn, action[3:] if gave_euler else None)
-
-
-def _clip(xp: Arrays, action: Array) -> Array:
-    """ManiSkill's rule: translation is clipped per axis, and rotation by its norm."""
-    translation, rotation = clamp(xp, action[:3], -1.0, 1.0), action[3:]
-    if len(rotation) == 0:
-        return translation
-    return xp.concat([translation, rotation * (1.0 / xp.maximum(soft_norm(xp, rotation), 1.0))])
 
 
 def _quaternion(xp: Arrays, command: Command, rotation: Array) -> Array:

@@ -12,7 +12,7 @@ import numpy as np
 
 from ee_control.errors import InputError, unknown_choice
 
-PRESETS = ("accurate", "maniskill_gpu")
+PRESETS = ("accurate", "maniskill_cpu", "maniskill_gpu")
 _IN_EVERY_PRESET = ("preset", "tolerance", "tool_offset", "rotation_vector_actions")
 _MOST_ITERATIONS = 100_000
 
@@ -68,10 +68,10 @@ def parse_settings(given: Mapping[str, Any]) -> Settings:
         is_off = value is None or value is False
         if name == "preset" or (is_off and value is getattr(Settings, name)):
             continue
-        if preset == "maniskill_gpu" and name not in _IN_EVERY_PRESET:
+        if preset != "accurate" and name not in _IN_EVERY_PRESET:
             raise InputError(
                 f"The setting {name!r} needs preset='accurate': "
-                "preset='maniskill_gpu' takes one unweighted, unbounded step."
+                f"preset={preset!r} is stock's solver, which has no weights and no bounds."
             )
         read, wanted = _READERS[name]
         try:

@@ -10,7 +10,7 @@ import numpy as np
 
 from ee_control import rotations
 from ee_control.arrays import Array, Arrays, clamp, is_not_finite, soft_norm
-from ee_control.law import accurate, goals, single_step
+from ee_control.law import accurate, closed_loop_ik, goals, single_step
 from ee_control.law.command import Aim, Command, aim, scaled
 from ee_control.law.kinematics import Model, Pose, move_between
 from ee_control.law.program import Output, Parameters, RowFunction, Values, sample_joints
@@ -29,7 +29,7 @@ class StepProgram:
     """Whatever each of the T tips has lies end to end in one vector.
 
     Inputs: ``q``; the action; if the command moves from it or holds, the last goal ``(7 T,)``; if
-    it holds, what was still ``(4 T,)``.
+    it holds, what was still ``(4 T,)``; if it is normalized, the action's lower and upper bounds.
 
     Outputs: the targets of the joints that may move; with ``diagnose``, the other fields of
     ``Solution`` in order; with ``report``, the goal, those joints' ``q`` and, if the command
@@ -50,6 +50,8 @@ class StepProgram:
     anti_windup: bool = False
     """Whether the reported goal is pulled back to what the targets reach."""
     features: Features = field(default_factory=Features)
+    keeps_orientation: bool = False
+    """Whether anti-windup leaves the orientation alone, as no action could turn it back."""
 
     @property
     def free_joints(self) -> int:
@@ -59,7 +61,8 @@ class StepProgram:
     def input_widths(self) -> tuple[int, ...]:
         command = self.command
         state = (7, 4) if command.holds else (7,) if command.from_last_goal else ()
-        per_tip = (width * len(self.chain.tips) for width in (command.width, *state))
+        bounds = (command.width,) * 2 if command.normalized else ()
+        per_tip = (width * len(self.chain.tips) for width in (command.width, *state, *bounds))
         return (len(self.chain.joint_names), *per_tip)
 
     @property
@@ -80,22 +83,26 @@ class StepProgram:
         solver_type: str = "levenberg_marquardt",
         alpha: float = 1.0,
     ) -> Parameters:
-        """All but the two that a normalized command adds."""
+        """All but the ``rotation_scale`` of a normalized command."""
         is_accurate = self.preset == "accurate"
         damping = (
             accurate.LEAST_DAMPING if is_accurate else single_step.damping_for(solver_type, eps)
         )
         numbers = solver_parameters(settings, self.chain, self.free_joints, eps)
-        return {**numbers, "damping": damping, "alpha": alpha}
+        numbers = {**numbers, "damping": damping, "alpha": alpha}
+        if self.preset == "maniskill_cpu":
+            return {**numbers, **closed_loop_ik.parameters(settings.tolerance)}
+        return numbers
 
     def probe_parameters(self) -> Parameters:
         # Few, well-damped trials: long searches and singular steps amplify rounding.
         examples = self.features.example_settings(self.chain, self.free_joints)
         settings = Settings(max_iterations=2, rotation_weight=0.3, **examples)
         parameters = {**self.parameters(settings, eps=1.0, alpha=0.5), "damping": 0.1}
-        if self.command.normalized:
-            parameters["action_scale"] = (0.9,) * self.command.width
-            parameters["action_offset"] = (0.01,) * self.command.width
+        if self.preset == "maniskill_cpu":  # Or every row would fail, and show only its start.
+            parameters.update(max_iterations=2, accepted=math.inf)
+        if self.command.normalized and self.command.width > 3:
+            parameters["rotation_scale"] = (0.9, 0.8, 0.7)
         return parameters
 
     def probe_inputs(self, rng: np.random.Generator, rows: int) -> list[Floats]:
@@ -120,11 +127,13 @@ class _Step:
         self._solver = accurate.Solver(
             xp, parameters, self._task, self._evaluate, self._inner_limits
         )
+        if program.preset == "maniskill_cpu":
+            self._closed_loop = closed_loop_ik.Solver(xp, parameters, program.chain, self._evaluate)
 
-    def __call__(
-        self, q: Array, action: Array, last_goal: Array = None, was_still: Array = None
-    ) -> tuple[Array, ...]:
+    def __call__(self, q: Array, action: Array, *others: Array) -> tuple[Array, ...]:
         xp, program, command = self._xp, self._program, self._program.command
+        state, bounds = (others[:-2], others[-2:]) if command.normalized else (others, ())
+        last_goal, was_still = (*state, None, None)[:2]
         # Bad numbers are replaced before any arithmetic, so that they reach no gradient either.
         given_q, unknown = q, is_not_finite(xp, q)
         q = xp.where(unknown, 0.0, q)
@@ -136,7 +145,8 @@ class _Step:
         action = xp.where(
             invalid, xp.constant(_IDENTITY_POSE[: command.width] * self._tips), action
         )
-        actions = [scaled(xp, command, self._parameters, x) for x in pieces(action, self._tips)]
+        per_tip = zip(*(pieces(x, self._tips) for x in (action, *bounds)))
+        actions = [scaled(xp, command, self._parameters, *each) for each in per_tip]
 
         start, held, box = q[: self._free], q[self._free :], self._limits
         if program.preset == "accurate":
@@ -146,7 +156,7 @@ class _Step:
         if program.preset == "accurate":
             start, box = self._start_and_box(here)
         tips, columns = self._evaluate(start, held)
-        needs_goal = program.preset == "accurate" or program.diagnose or program.report
+        needs_goal = program.preset != "maniskill_gpu" or program.diagnose or program.report
         if command.is_euler_move and not needs_goal:
             return (xp.where(invalid, holding, self._single_step(start, columns[0], actions[0])),)
 
@@ -157,6 +167,7 @@ class _Step:
         )
         before = [self._unit(pose) for pose in before]
         aims, still = self._aims(actions, tips, before, was_still)
+        converged = None
         if program.preset == "accurate":
             solved = self._solver.solve(start, held, columns, aims, box)
             target, error = solved.q, solved.error
@@ -164,6 +175,9 @@ class _Step:
                 target = clamp(xp, start + self._parameters["alpha"] * (target - start), *box)
             if program.features.velocity:
                 target, is_slowed = self._slowed(here, target)
+        elif program.preset == "maniskill_cpu":
+            goal = aims[0].goal
+            target, converged = self._closed_loop.solve(start, held, tips[0], columns[0], goal)
         else:
             target = self._single_step(start, columns[0], single_step.euler_move(xp, aims[0]))
         outputs, ends = [xp.where(invalid, holding, target)], [each.goal for each in aims]
@@ -177,7 +191,7 @@ class _Step:
                 miss, may_lead = xp.where(is_slowed, error, miss), may_lead | is_slowed
             ends = self._reined_in(ends, miss, may_lead)
         if program.diagnose:
-            outputs += self._diagnose(outputs[0], error, invalid)
+            outputs += self._diagnose(outputs[0], error, converged, invalid)
         if program.report:
             kept = [self._as_vector(invalid, *pair) for pair in zip(before, ends)]
             outputs += [joined(xp, kept), given_q[: self._free]]
@@ -255,9 +269,8 @@ class _Step:
         error = self._task.unweighted(error)
         misses = zip(pieces(error, self._tips), pieces(self._task.lengths(error), self._tips))
         reined = [goals.reined_in(self._xp, x, *miss, may_lead) for x, miss in zip(ends, misses)]
-        if self._program.command.rotation != "held":
+        if not self._program.keeps_orientation:
             return reined
-        # No action winds this orientation up, and none could turn it back.
         return [Pose(new.position, old.quaternion) for new, old in zip(reined, ends)]
 
     def _error_at(self, q: Array, held: Array, aims: list[Aim]) -> Array:
@@ -265,12 +278,14 @@ class _Step:
         moves = [move_between(xp, tip, each.goal) for tip, each in zip(tips, aims)]
         return self._task.system(moves, columns)[0]
 
-    def _diagnose(self, target: Array, error: Array, invalid: Array) -> list[Array]:
+    def _diagnose(self, target: Array, error: Array, close: Array, invalid: Array) -> list[Array]:
+        """``close`` is None unless the solver has its own measure of convergence."""
         xp, task, (lower, upper) = self._xp, self._task, self._inner_limits
         lengths = xp.maximum(task.lengths(task.unweighted(error)) - xp.eps, 0.0)
         lengths = xp.where(invalid, math.nan, lengths)
         errors = lengths if self._tips == 1 else xp.transpose(xp.reshape(lengths, (self._tips, 2)))
-        close = xp.less_equal(task.distance(error), self._parameters["tolerance"])
+        if close is None:
+            close = xp.less_equal(task.distance(error), self._parameters["tolerance"])
         at_limit = xp.any(xp.less_equal(target, lower) | xp.less_equal(upper, target))
         return [*errors, close & ~invalid, at_limit, invalid]
 

@@ -64,8 +64,8 @@ def fitted_chain(chain: Chain, settings: Settings) -> Chain:
                 "Give the chain more with tip=[...]."
             )
     chain = with_tips(chain, settings.tips or chain.tips)
-    if settings.preset == "maniskill_gpu" and len(chain.tips) > 1:
-        raise InputError("Several tips need preset='accurate': 'maniskill_gpu' moves only one.")
+    if settings.preset != "accurate" and len(chain.tips) > 1:
+        raise InputError(f"Several tips need preset='accurate': {settings.preset!r} moves one.")
     if settings.tool_offset is None:
         return chain
     return with_tools(chain, tools_in_tips(chain, settings))

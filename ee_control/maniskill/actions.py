@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
+from torch import Tensor
 
 from ee_control.backends.base import working_eps
 from ee_control.errors import InputError, unknown_choice
@@ -49,7 +50,7 @@ class LiveFields(NamedTuple):
     use_delta: bool
     use_target: bool
     rot_lower: Any
-    """None in a position-only mode."""
+    """None in a position-only mode, and ``()`` if it is not three numbers that the host has."""
     solver_type: str
     alpha: float
 
@@ -58,8 +59,7 @@ class LiveFields(NamedTuple):
         rot_lower = None
         if has_rotation:
             rot_lower = _DEFAULT_ROT_LOWER if config.rot_lower is None else config.rot_lower
-            if not isinstance(rot_lower, float):
-                rot_lower = tuple(np.ravel(rot_lower).tolist())
+            rot_lower = _per_axis(rot_lower)
         solver = getattr(config, "delta_solver_config", _SOLVER_BEFORE_B22)
         return cls(
             frame_of(config),
@@ -70,7 +70,7 @@ class LiveFields(NamedTuple):
             solver.get("alpha", 1.0),
         )
 
-    def check(self) -> None:
+    def check_frame(self) -> None:
         frames = _POSITION_FRAMES if self.rot_lower is None else _POSE_FRAMES
         if self.frame not in frames:
             raise InputError(unknown_choice("frame", self.frame, frames))
@@ -79,6 +79,8 @@ class LiveFields(NamedTuple):
                 f"With use_delta=False an action is a pose in the root frame, so frame must be "
                 f"{frames[0]!r}, not {self.frame!r}."
             )
+
+    def check_solver(self) -> None:
         if self.solver_type not in SOLVER_TYPES:
             raise InputError(
                 unknown_choice("delta_solver_config type", self.solver_type, SOLVER_TYPES)
@@ -90,7 +92,7 @@ class LiveFields(NamedTuple):
 
     def command(self, normalized: bool, settings: Settings) -> Command:
         # Stock aims an absolute position at the identity orientation, unlike its delta modes.
-        as_stock = settings.preset == "maniskill_gpu" and not self.use_delta
+        as_stock = settings.preset != "accurate" and not self.use_delta
         turned: Any = "rotation_vector" if settings.rotation_vector_actions else "euler_xyz"
         return Command(
             turned if self.rot_lower is not None else "identity" if as_stock else "held",
@@ -102,15 +104,23 @@ class LiveFields(NamedTuple):
             holds=settings.hold and bool(self.use_delta) and not self.use_target,
         )
 
-    def scaling(self, low: Any, high: Any, command: Command) -> Parameters:
-        """What maps a clipped action to metres and radians, from the action space's bounds."""
-        scale, offset = ((0.5 * x[:3]).tolist() for x in (high - low, high + low))
-        if self.rot_lower is not None:
-            # rot_lower is negative. Every dataset and the trajectory converter rely on that sign.
-            turn = np.broadcast_to(self.rot_lower, 3)
-            scale += (abs(turn) if command.rotation == "rotation_vector" else turn).tolist()
-            offset += [0.0] * 3
-        return {"action_scale": tuple(scale), "action_offset": tuple(offset)}
+    def scaling(self, command: Command) -> Parameters:
+        """What maps a clipped rotation action to radians."""
+        if not (self.rot_lower and command.normalized):
+            return {}
+        # rot_lower is negative. Every dataset and the trajectory converter rely on that sign.
+        is_natural = command.rotation == "rotation_vector"
+        return {"rotation_scale": tuple(map(abs, self.rot_lower)) if is_natural else self.rot_lower}
+
+
+def _per_axis(rot_lower: Any) -> tuple[float, ...]:
+    if isinstance(rot_lower, Tensor):
+        if rot_lower.device.type != "cpu":
+            return ()
+        rot_lower = rot_lower.tolist()
+    if np.shape(rot_lower) not in ((), (1,), (3,), (1, 1), (1, 3)):
+        return ()
+    return tuple(np.broadcast_to(np.asarray(rot_lower, float), (1, 3))[0].tolist())
 
 
 def with_control_period(settings: Settings, controller: Any) -> Settings:
@@ -118,11 +128,19 @@ def with_control_period(settings: Settings, controller: Any) -> Settings:
 
 
 def step_program(
-    controller: Any, chain: Chain, fields: LiveFields, settings: Settings
+    controller: Any, chain: Chain, fields: LiveFields, settings: Settings, takes_goal: bool
 ) -> tuple[StepProgram, Parameters]:
-    """What a controller's ``set_action`` runs."""
-    fields.check()
+    """What a controller's ``set_action`` runs.
+
+    With ``takes_goal``, its action is what ``own_goals.as_command`` gives.
+    """
+    fields.check_solver()
     command = fields.command(bool(controller._normalize_action), settings)
+    scaling, keeps_orientation = fields.scaling(command), command.rotation == "held"
+    if takes_goal:
+        command = Command(
+            "quaternion", command.relative, command.from_last_goal, holds=command.holds
+        )
     anti_windup = settings.preset == "accurate" and command.relative and command.from_last_goal
     settings = with_control_period(settings, controller)
     # Before b22, the many-environment path took its single step only for deltas from the
@@ -130,21 +148,21 @@ def step_program(
     old_solver = release.is_before("3.0.0b22") and settings.preset == "maniskill_gpu"
     if old_solver and (fields.use_target or not fields.use_delta):
         settings = replace(settings, preset="accurate", max_joint_step=math.inf)
+    # Stock's one-environment solver does not read delta_solver_config.
+    alpha = 1.0 if settings.preset == "maniskill_cpu" else float(fields.alpha)
     program = StepProgram(
         chain,
         command,
         settings.preset,
         held_joints=len(chain.joint_names) - len(controller.joints),
         position_only=old_solver and fields.rot_lower is None,
-        scaled=fields.alpha != 1,
+        scaled=alpha != 1,
         diagnose=True,
         report=True,
         anti_windup=anti_windup,
         features=Features.of(settings, chain),
+        keeps_orientation=keeps_orientation,
     )
     eps = working_eps(DTYPE)
-    parameters = program.parameters(settings, eps, fields.solver_type, float(fields.alpha))
-    if not command.normalized:
-        return program, parameters
-    scaling = fields.scaling(controller.action_space_low, controller.action_space_high, command)
+    parameters = program.parameters(settings, eps, fields.solver_type, alpha)
     return program, {**parameters, **scaling}

@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import warnings
 from typing import Any, Callable
 
 import torch
 from mani_skill.agents.controllers import PassiveController
 from torch import Tensor
 
-from ee_control.maniskill import release
-from ee_control.maniskill.gripper import GripperStep, has_simple_mimics, is_plain
+from ee_control.law.gripper import GripperProgram
+from ee_control.maniskill import drive_targets, gripper, overrides, release, routes, streams
 from ee_control.maniskill.joint_actions import hold_bad_rows
-from ee_control.maniskill.joints import as_rows, write_columns
+from ee_control.maniskill.joints import as_rows
 from ee_control.maniskill.parts import arms_of
+from ee_control.maniskill.watch import Watch
 
 StockStep = Callable[[Any, Any], Any]
 
@@ -22,10 +22,12 @@ StockStep = Callable[[Any, Any], Any]
 def set_action(stock_set_action: StockStep, combined: Any, action: Any) -> Any:
     """Wraps ``CombinedController.set_action``."""
     robot = _robot_of(combined)
+    if robot.watch.sees_change() or robot.stock_set_action is not stock_set_action:
+        robot.prepare(stock_set_action)
     # Stock reports a wrong shape.
     if not robot.arms or getattr(action, "shape", None) != robot.action_shape:
         return stock_set_action(combined, action)
-    return robot.step(combined, action, stock_set_action)
+    return robot.step(action)
 
 
 def before_simulation_step(stock: Callable[[Any], Any], combined: Any) -> Any:
@@ -34,7 +36,7 @@ def before_simulation_step(stock: Callable[[Any], Any], combined: Any) -> Any:
     robot = _robot_of(combined)
     if not (robot.arms and robot.others_interpolate() and release.many_path(combined.scene)):
         return stock(combined)
-    with _writing_without_masks(combined.articulation):
+    with drive_targets.writing(combined.articulation):
         result = stock(combined)
     combined.scene.px.gpu_apply_articulation_target_position()
     return result
@@ -61,60 +63,72 @@ def _robot_of(combined: Any) -> _Robot:
 
 class _Robot:
     def __init__(self, combined: Any) -> None:
-        parts = combined.controllers.items()
+        self._combined, self.watch = combined, Watch([])
+        self.stock_set_action: Any = None
+        self._compiled: dict[GripperProgram, Any] = {}
+        self._announced: set[tuple[str, ...]] = {()}
+        self._find_parts()
+
+    def _find_parts(self) -> None:
+        combined = self._combined
         self.arms: dict[Any, Any] = arms_of(combined)
         self.action_shape = (combined.scene.num_envs, *combined.single_action_space.shape)
         self._others = {
             name: part
-            for name, part in parts
-            if name not in self.arms and type(part) is not PassiveController
+            for name, part in combined.controllers.items()
+            if name not in self.arms
+            and (type(part) is not PassiveController or overrides.overridden(part, ["set_action"]))
         }
-        self._may_fuse = len(self.arms) == 1 and all(map(has_simple_mimics, self._others.values()))
-        self._grippers: dict[tuple[str, bool, bool], GripperStep] = {}
 
     def others_interpolate(self) -> bool:
         return any(getattr(part.config, "interpolate", False) for part in self._others.values())
 
-    def step(self, combined: Any, action: Any, stock_set_action: StockStep) -> None:
-        arm_name, arm = next(iter(self.arms.items()))
+    def prepare(self, stock_set_action: StockStep) -> None:
+        """Decide, for the robot as it is now, whether kernels may stand in for stock's code."""
+        combined = self._combined
+        self.watch.expire()
+        self._find_parts()
+        self._grippers: list[gripper.GripperStep] | None = None
+        watched: list[Any] = [(combined, ("controllers", "action_mapping"))]
+        if len(self.arms) == 1:
+            with streams.in_order(combined.scene.px, combined.articulation.device):
+                self._grippers = self._fuse(stock_set_action)
+            watched.append(routes.SCALING_FUNCTIONS)
+            for name in combined.controllers.keys() - self.arms:
+                watched += gripper.watched(combined.controllers[name])
+        self.watch = Watch(watched, [step.tensors for step in self._grippers or ()])
+        self.stock_set_action = stock_set_action
+        if any(getattr(part, "_target_qpos", ()) is None for part in self._others.values()):
+            self.watch.expire()  # That part has never been reset, and this step gives it targets.
+
+    def _fuse(self, stock_set_action: StockStep) -> list[gripper.GripperStep] | None:
+        if not all(map(gripper.is_plain, self._others.values())):
+            return None
+        ((arm_name, arm),), steps = self.arms.items(), []
+        is_stock = overrides.is_stock(stock_set_action)
+        reasons = routes.are_replaced([] if is_stock else ["CombinedController.set_action"])
+        for name, part in self._others.items():
+            reasons += gripper.changes_to(part, arm._placement.device)
+            if not reasons:
+                steps.append(gripper.GripperStep(self._combined, name, arm_name))
+                reasons += tuple(filter(None, [steps[-1].connect(self._compiled)]))
+        if reasons not in self._announced:
+            self._announced.add(reasons)
+            warnings.warn(
+                "ee_control leaves the robot's other controllers, such as its gripper's, to "
+                f"ManiSkill's slower code, because {' and '.join(reasons)}.",
+                stacklevel=1,
+            )
+        return None if reasons else steps
+
+    def step(self, action: Any) -> None:
+        combined, arm = self._combined, next(iter(self.arms.values()))
         action = as_rows("The action", action, self.action_shape, arm._placement.device)
-        if not (self._may_fuse and all(map(is_plain, self._others.values()))):
-            with _writing_without_masks(combined.articulation):
-                stock_set_action(combined, hold_bad_rows(combined, action.detach()))
+        if self._grippers is None:
+            with drive_targets.writing(combined.articulation):
+                self.stock_set_action(combined, hold_bad_rows(combined, action.detach()))
             return
         arm_action = action
-        for name, part in self._others.items():
-            key = (name, part.config.use_delta, part.config.use_target)
-            if key not in self._grippers:
-                self._grippers[key] = GripperStep(combined, name, arm_name)
-            arm_action = self._grippers[key](action)
+        for step in self._grippers:
+            arm_action = step(action)
         arm.set_action(arm_action)
-
-
-@contextmanager
-def _writing_without_masks(robot: Any) -> Iterator[None]:
-    """Shadow the two methods through which any other controller sets its targets."""
-    if not release.many_path(robot.scene):
-        yield
-        return
-
-    def writer(method: str, buffer: str) -> Callable[..., None]:
-        def write(targets: Any, joints: Any = None, joint_indices: Any = None) -> None:
-            if isinstance(targets, Tensor) and isinstance(joint_indices, Tensor):
-                write_columns(robot, getattr(robot.scene.px, buffer), targets, joint_indices)
-            else:
-                getattr(type(robot), method)(robot, targets, joints, joint_indices)
-
-        return write
-
-    buffers = {
-        "set_joint_drive_targets": "cuda_articulation_target_qpos",
-        "set_joint_drive_velocity_targets": "cuda_articulation_target_qvel",
-    }
-    shadows = {m: writer(m, buffer) for m, buffer in buffers.items() if m not in vars(robot)}
-    vars(robot).update(shadows)
-    try:
-        yield
-    finally:
-        for method in shadows:
-            delattr(robot, method)

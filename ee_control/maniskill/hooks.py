@@ -10,7 +10,16 @@ from typing import Any, Callable
 from mani_skill.agents.controllers import PDEEPosControllerConfig, PDEEPoseControllerConfig
 from mani_skill.agents.controllers.base_controller import CombinedController
 
-from ee_control.maniskill import combined, defaults, episodes, headless, modes, recording
+from ee_control.maniskill import (
+    combined,
+    defaults,
+    drive_targets,
+    episodes,
+    headless,
+    modes,
+    recording,
+    streams,
+)
 from ee_control.maniskill.controllers import EEPosController, EEPoseController
 
 _ABSENT = object()
@@ -24,8 +33,10 @@ def register() -> None:
     wrappers: list[tuple[Any, str, Any]] = [
         (CombinedController, "set_action", combined.set_action),
         (CombinedController, "before_simulation_step", combined.before_simulation_step),
+        *drive_targets.wrappers(),
         *episodes.wrappers(),
         *recording.wrappers(),
+        *streams.wrappers(),
     ]
     for owner, name, ours in (
         (PDEEPosControllerConfig, "controller_cls", EEPosController),

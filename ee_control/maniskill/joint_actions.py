@@ -22,8 +22,18 @@ def hold_bad_rows(combined: Any, action: Tensor) -> Tensor:
     # With many environments, looking first would make the host wait for the GPU.
     if len(action) == 1 and action.device.type == "cpu" and good.all():
         return action
-    holding = [action_to_hold(part, action) for part in combined.controllers.values()]
+    holding = [
+        action[:, slice(*combined.action_mapping[name])]
+        if _steps_as_stock(part)
+        else action_to_hold(part, action)
+        for name, part in combined.controllers.items()
+    ]
     return torch.where(good, action, torch.cat(holding, dim=1))
+
+
+def _steps_as_stock(part: Any) -> bool:
+    """Such an arm would not hold for a NaN, so it must not get one that it was not sent."""
+    return isinstance(part, EEPosController) and part._current_route().name == "stock"
 
 
 def action_to_hold(part: Any, like: Tensor) -> Tensor:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import sys
 import warnings
 from contextlib import suppress
 from dataclasses import asdict
@@ -15,7 +16,7 @@ from mani_skill.utils.wrappers.record import RecordEpisode
 from ee_control.backends.versions import installed_version
 from ee_control.errors import InputError
 from ee_control.law.settings import Settings
-from ee_control.maniskill import defaults
+from ee_control.maniskill import defaults, stock_recordings
 from ee_control.maniskill.parts import arms_in
 
 NOTE_KEY = "ee_control"
@@ -32,6 +33,10 @@ def wrappers() -> list[tuple[Any, str, Any]]:
         (RecordEpisode, "step", _settled),
         (RecordEpisode, "flush_trajectory", _settled),
     ]
+    # Imported before the plugin, it has stock's function under a name of its own.
+    dataset = sys.modules.get("mani_skill.trajectory.dataset")
+    if getattr(dataset, "load_json", None) is io_utils.load_json:
+        found.append((dataset, "load_json", _load_json))
     with suppress(ImportError):  # The first releases keep it in replay_trajectory itself.
         from mani_skill.trajectory.utils.actions import conversion
 
@@ -45,7 +50,7 @@ def _convert(
     """Stock's converter would save wrong actions where a setting changes what they mean."""
     for arm in arms_in(env):
         changed = {
-            "rotation_vector_actions": arm._program.command.rotation == "rotation_vector",
+            "rotation_vector_actions": arm._command.rotation == "rotation_vector",
             "tool_offset": arm._tools_in_tips,
             "tips": len(arm._tip_links) > 1,
         }
@@ -60,10 +65,12 @@ def _convert(
 def _load_json(stock: Any, filename: Any) -> Any:
     data = stock(filename)
     # A module that imported this function by name keeps it after unregister().
-    if io_utils.load_json is not stock and isinstance(data, dict) and NOTE_KEY in data:
-        problem = _mismatch(data[NOTE_KEY], note_for(defaults.current().settings))
-        if problem:
-            warnings.warn(f"{str(filename)!r} {problem}", stacklevel=1)
+    if io_utils.load_json is stock or not isinstance(data, dict):
+        return data
+    if NOTE_KEY not in data:
+        stock_recordings.warn_unless_preset_fits(filename, data)
+    elif problem := _mismatch(data[NOTE_KEY], note_for(defaults.current().settings)):
+        warnings.warn(f"{str(filename)!r} {problem}", stacklevel=1)
     return data
 
 

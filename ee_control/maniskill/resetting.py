@@ -23,15 +23,20 @@ def mask_of(scene: Any, env_idx: Any) -> Tensor:
 
 
 @contextmanager
-def resetting(scene: Any, parts: Iterable[Any]) -> Iterator[None]:
-    """Stock has widened its mask to all environments by the time that it resets controllers."""
+def resetting(scene: Any, parts: Iterable[Any], env_idx: Any = None) -> Iterator[None]:
+    """Stock has widened its mask to all environments by the time that it resets controllers.
+
+    ``env_idx`` is by default that of the reset under way.
+    """
     # It resets these in place. They may have been handed out, or be inference tensors.
     for part in parts:
         for name in ("_start_qpos", "_target_qpos"):
             if isinstance(getattr(part, name, None), Tensor):
                 setattr(part, name, getattr(part, name).clone())
     before = scene._reset_mask
-    scene._reset_mask = mask_of(scene, getattr(scene, RESETTING, None))
+    scene._reset_mask = mask_of(
+        scene, getattr(scene, RESETTING, None) if env_idx is None else env_idx
+    )
     try:
         yield
     finally:

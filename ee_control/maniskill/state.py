@@ -16,6 +16,7 @@ from ee_control.controller import Solution
 from ee_control.kinematics import Kinematics
 from ee_control.maniskill import release
 from ee_control.maniskill.joints import DTYPE, as_rows
+from ee_control.maniskill.overrides import overridden, stock_class
 from ee_control.maniskill.resetting import resetting
 
 
@@ -57,12 +58,21 @@ class StatefulController(PDEEPosController):
         self._from_outputs: dict[_FromOutputs, Any] = {}
         super().__init__(*args, **kwargs)
 
+    def _is_patched(self, name: str) -> bool:
+        """Whether someone has replaced a method of stock's that ours would not call."""
+        return bool(overridden(stock_class(self), [name]))
+
     def reset(self) -> None:
         with resetting(self.scene, [self]):
             PDJointPosController.reset(self)
             mask, restored = self.scene._reset_mask, self._restored_in_reset
+        if restored is not None:
+            mask = mask & ~restored
         if self.config.use_target or self._program.command.holds:
-            self._restart_goal(mask if restored is None else mask & ~restored)
+            self._restart_goal(mask)
+        if self._is_patched("reset"):
+            with resetting(self.scene, [self], mask):
+                super().reset()
 
     def _restart_goal(self, mask: Tensor) -> None:
         """Put the virtual target at the hand and end any hold, where ``mask`` is set."""
@@ -77,6 +87,8 @@ class StatefulController(PDEEPosController):
 
     def get_state(self) -> dict[str, Tensor]:
         """What is observed."""
+        if self._is_patched("get_state"):
+            return dict(super().get_state())
         return {"target_pose": self._last_goal()} if self.config.use_target else {}
 
     def _saved_state(self) -> dict[str, Tensor]:
@@ -91,11 +103,14 @@ class StatefulController(PDEEPosController):
             return given.detach().clone()
 
         if self.config.use_target:
-            self._target_pose = self._as_pose(rows("target_pose"))
+            if not self._is_patched("set_state"):
+                self._target_pose = self._as_pose(rows("target_pose"))
         elif "held_pose" in (state or {}):
             self._target_pose, self._still = self._as_pose(rows("held_pose")), rows("held_axes")
         else:
             self._end_hold()
+        if self._is_patched("set_state"):
+            super().set_state(state)
 
     def _end_hold(self) -> None:
         self._still = None

@@ -32,6 +32,7 @@ PROGRAMS = {
     "jacobian": JacobianProgram,
     "step": lambda chain: StepProgram(chain, MOVE, "accurate"),
     "single step": lambda chain: StepProgram(chain, Command("euler_xyz", True), "maniskill_gpu"),
+    "closed loop": lambda chain: StepProgram(chain, IN_MANISKILL, "maniskill_cpu", report=True),
     "solve": lambda chain: StepProgram(
         chain, Command("quaternion", False), "accurate", 0, False, True
     ),

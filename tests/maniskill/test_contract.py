@@ -14,6 +14,7 @@ from ee_control import EEControlError
 from ee_control.cli import pick
 from ee_control.maniskill import release
 from tests.support import robots
+from tests.support.gpu import always_on_cuda
 from tests.support.reference import errors, landed, split_pose
 from tests.support.sim import (
     MODES,
@@ -69,6 +70,7 @@ def custom(make, mode="pd_ee_delta_pose", **fields):
     return env
 
 
+@always_on_cuda
 def test_the_headline_runs_on_the_fused_kernel(make_many):
     arguments = release.state_only_arguments()
     env = gym.make(
@@ -86,6 +88,7 @@ def test_the_headline_runs_on_the_fused_kernel(make_many):
     env.close()
 
 
+@always_on_cuda
 @pytest.mark.parametrize("mode", MODES)
 def test_every_mode_means_what_stocks_does(make, backend, mode):
     plugin.configure(backend)

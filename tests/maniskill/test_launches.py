@@ -10,7 +10,7 @@ import torch
 from mani_skill.agents.robots import Panda
 
 import ee_control.maniskill as plugin
-from tests.support.gpu import Operations, no_synchronisation
+from tests.support.gpu import Operations, always_on_cuda, no_synchronisation
 from tests.support.reference import errors, split_pose
 from tests.support.sim import (
     MODES,
@@ -23,6 +23,7 @@ from tests.support.sim import (
 )
 
 
+@always_on_cuda
 @pytest.mark.parametrize("mode", MODES)
 def test_the_arm_is_one_launch_and_the_gripper_another(make_many, launches, mode):
     env = make_many(mode)
@@ -39,6 +40,7 @@ def test_the_arm_is_one_launch_and_the_gripper_another(make_many, launches, mode
         assert torch.equal(drive_targets(arm), arm.diagnostics.q.cpu())
 
 
+@always_on_cuda
 @pytest.mark.parametrize(
     "robot", ["panda", pytest.param("fetch", marks=needs_release("3.0.0b22", "Fetch's root link"))]
 )
@@ -122,7 +124,9 @@ def test_a_steps_results_can_be_saved_together(make, tmp_path):
     arm.set_action(arm_action(arm))
     results = {**vars(arm.diagnostics), **arm.get_state()}
     torch.save(results, tmp_path / "step.pt")
-    torch.testing.assert_close(torch.load(tmp_path / "step.pt"), results, rtol=0, atol=0)
+    torch.testing.assert_close(
+        torch.load(tmp_path / "step.pt"), results, rtol=0, atol=0, check_device=False
+    )
 
 
 def test_a_replaced_set_drive_targets_is_still_called(make):

@@ -113,8 +113,8 @@ def test_a_stock_recording_has_no_note_and_replays_and_loads(tmp_path):
     with _stock():
         path = record_moves(tmp_path / "stock.h5", "pd_ee_delta_pose")
     assert "ee_control" not in description(path)
-    saved, warned = warnings_of(lambda: replay(path, "--allow-failure"))
-    assert not warned
+    saved, (message,) = warnings_of(lambda: replay(path, "--allow-failure"))
+    assert "configure(preset='maniskill_cpu')" in message
     stocks, ours = arrays(path), arrays(saved)
     assert ours.keys() == stocks.keys() - {"rewards"}
     np.testing.assert_allclose(ours["obs"][:, :7], stocks["obs"][:, :7], atol=1e-3)

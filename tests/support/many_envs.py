@@ -13,7 +13,7 @@ from mani_skill.envs import sapien_env
 from mani_skill.utils.structs import actor, base, link
 from sapien import physx
 
-from ee_control.maniskill import release
+from ee_control.maniskill import release, streams
 from tests.support import gpu_buffers
 
 _PRETEND_GPU = SimpleNamespace(is_cuda=lambda: True)
@@ -118,6 +118,13 @@ def _replace_physics(monkeypatch):
     for module in (actor, link):
         monkeypatch.setattr(module, "physx", _View(physx, PhysxGpuSystem=gpu_systems))
 
+    # As the plugin wraps the real system's.
+    set_stream = gpu_buffers.BufferedCpuSystems.gpu_set_cuda_stream
+    monkeypatch.setattr(
+        gpu_buffers.BufferedCpuSystems,
+        "gpu_set_cuda_stream",
+        lambda px, stream: streams.note_stream(set_stream, px, stream),
+    )
     monkeypatch.setattr(gpu_buffers, "ROWS", {})
     for owner, name in (
         (physx.PhysxArticulation, "gpu_index"),

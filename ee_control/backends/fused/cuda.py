@@ -23,8 +23,7 @@ def launcher(source: str, device_index: int) -> Callable[[bytes, int], None]:
         (source, "nvrtc", nvrtc.version, target), lambda: nvrtc.compile(source, target)[0]
     )
     context, function = _load(driver, device_index, image)
-    # The private call skips building a Stream object, which costs about as much as the launch.
-    current_stream = getattr(torch._C, "_cuda_getCurrentRawStream", _current_stream)
+    current_stream = stream_reader()
 
     def launch(call: bytes, rows: int) -> None:
         driver.launch(context, function, current_stream(device_index), rows, call)
@@ -37,6 +36,12 @@ def _load(driver: Driver, device_index: int, image: bytes) -> tuple[c_void_p, c_
     """Modules are never unloaded, as a captured CUDA graph may outlive its controller."""
     context = driver.primary_context(device_index)
     return context, driver.load(context, image, ENTRY_POINT)
+
+
+def stream_reader() -> Callable[[int], int]:
+    """A function from a GPU's index to the handle of torch's current stream there."""
+    # The private call skips building a Stream object, which costs about as much as the launch.
+    return getattr(torch._C, "_cuda_getCurrentRawStream", _current_stream)
 
 
 def _current_stream(device_index: int) -> int:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any, Callable
 
 import torch
@@ -57,7 +58,16 @@ def on_buffers(
         like = torch.empty(rows, *output.shape, device="meta")
         first = start * item_bytes if output.is_flag else start
         views.append((output.is_flag, like.shape, like.stride(), first))
-    total = (sum(sizes),)
+    total = sum(sizes)
+    standing = [number for x in buffers.standing for number in (x.data_ptr(), *x.stride())]
+    head = layout.header_start(len(program.input_widths) - len(buffers.standing))
+    pack_head, unset = head.pack, head.unpack(bytes(head.size))
+
+    @lru_cache(maxsize=16)
+    def with_outputs_at(address: int) -> tuple[list[int], bytes]:
+        """Their addresses, and the rest of the call. An allocator hands out the same few again."""
+        addresses = [address + offset for offset in byte_offsets]
+        return addresses, pack(*unset, *standing, *addresses)[head.size :] + tail
 
     def kernel(*inputs: Tensor) -> Sequence[Tensor]:
         fields = [rows, 0, 0, 0]
@@ -66,9 +76,8 @@ def on_buffers(
             fields += x.stride()
         # Through ``buffers``, which keeps the tensors behind the packed addresses alive.
         memory = buffers.positions.new_empty(total)
-        address = memory.data_ptr()
-        addresses = [address + offset for offset in byte_offsets]
-        launch(pack(*fields, *addresses) + tail, rows)
+        addresses, rest = with_outputs_at(memory.data_ptr())
+        launch(pack_head(*fields) + rest, rows)
         return _Outputs(memory, views, addresses)
 
     return kernel

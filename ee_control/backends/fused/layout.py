@@ -35,7 +35,14 @@ def macros(program: Signature) -> list[str]:
 
 def header(program: Signature) -> struct.Struct:
     """What differs per call: rows, each input's address and strides, each output's address."""
-    return struct.Struct("=q" + "Qqq" * len(program.input_widths) + "Q" * len(program.outputs))
+    return struct.Struct(
+        header_start(len(program.input_widths)).format + "Q" * len(program.outputs)
+    )
+
+
+def header_start(inputs: int) -> struct.Struct:
+    """The header as far as that many inputs."""
+    return struct.Struct("=q" + "Qqq" * inputs)
 
 
 def tail(
@@ -44,7 +51,7 @@ def tail(
     """The rest, which is the same in every call."""
     fields = [0] * (4 + program.input_widths[0])
     if buffers is not None:
-        rows, positions, targets, columns = buffers
+        rows, positions, targets, columns, _ = buffers
         addresses = [0 if x is None else x.data_ptr() for x in (rows, positions, targets)]
         fields = [*addresses, positions.stride(0), *columns]
     values = [v for name in program.probe_parameters() for v in np.ravel(parameters[name])]
