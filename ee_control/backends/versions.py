@@ -5,6 +5,7 @@ A version that is not listed is not assumed to work: the chooser still tries it 
 
 from __future__ import annotations
 
+import sys
 from importlib import metadata, util
 from typing import NamedTuple
 
@@ -52,6 +53,12 @@ def installed_version(package: str) -> str | None:
         return metadata.version(package)
     except metadata.PackageNotFoundError:
         return None
+
+
+def system_reasons() -> list[str]:
+    if sys.platform != "win32":
+        return []
+    return ["ee_control does not support Windows; use Linux, for example under WSL 2."]
 
 
 def package_reasons(package: str) -> list[str]:

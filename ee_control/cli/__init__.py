@@ -10,6 +10,7 @@ from typing import Any
 
 from ee_control.cli import run
 from ee_control.cli.doctor import run_doctor
+from ee_control.cli.selftest import run_selftest
 from ee_control.errors import EEControlError
 
 
@@ -32,6 +33,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     )
     doctor = commands.add_parser("doctor", help="show what is installed and which backends work")
     doctor.add_argument("--json", action="store_true", help="print JSON, for a bug report")
+    selftest = commands.add_parser("selftest", help="check the installed package on this machine")
+    selftest.add_argument("--device", help="such as cpu or cuda:1 (default: a GPU if there is one)")
+    selftest.add_argument("--json", action="store_true", help="print only JSON, for a bug report")
     commands.add_parser("run", usage=run.USAGE, help="run an unchanged program with the plugin on")
     _add_convert(commands)
 
@@ -44,6 +48,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         options = parser.parse_args(words)
         if options.command == "doctor":
             run_doctor(options.json)
+        elif options.command == "selftest":
+            return run_selftest(options.device, options.json)
         elif options.command == "convert":
             return _convert(options)
         else:

@@ -3,30 +3,22 @@
 from __future__ import annotations
 
 import json
-import platform
 import statistics
-import textwrap
 from typing import Any, Callable
 
-import numpy as np
 import torch
 
 from ee_control import Chain, Controller, EEControlError, Kinematics
 from ee_control.backends.chooser import BACKENDS
 from ee_control.backends.fused import cache, cpu, nvrtc
-from ee_control.backends.versions import installed_version
+from ee_control.cli import example_arm
+from ee_control.cli.environment import line, versions
 from ee_control.cli.hardware import hardware
 from ee_control.cli.timing import now
 from ee_control.isolation import Failed, call_in_subprocess
-from ee_control.robot.chain import cut_chain
-from ee_control.robot.tree import Edge, Joint, Tree
 
 _FORMAT_VERSION = 1
 _ROWS, _REPEATS = 1024, 7
-_PACKAGES = (
-    *("ee-control", "numpy", "mani-skill", "sapien", "gymnasium"),
-    *("pytorch-kinematics", "fast-kinematics"),
-)
 
 
 def run_doctor(as_json: bool) -> None:
@@ -40,15 +32,10 @@ def _examine() -> dict[str, Any]:
         "cpu": f"{hardware(torch.device('cpu'))}, {torch.get_num_threads()} threads",
         **{f"cuda:{index}": hardware(torch.device("cuda", index)) for index in gpus},
     }
-    arm = _example_arm()
+    arm = example_arm.chain()
     return {
         "format_version": _FORMAT_VERSION,
-        "versions": {
-            "system": platform.platform(),
-            "python": platform.python_version(),
-            "torch": str(torch.__version__),
-            **{package: installed_version(package) for package in _PACKAGES},
-        },
+        "versions": versions(),
         "devices": devices,
         "compilers": {
             "c": _or_reason(lambda: cpu.compiler_version(cpu.find_compiler()).partition("\n")[0]),
@@ -74,21 +61,10 @@ def _maniskill() -> dict[str, str]:
     try:
         return dict(call_in_subprocess("ee_control.maniskill.status", "describe"))
     except Failed as problem:
-        return {"plugin": str(problem), "vulkan": "unknown", "physx_gpu": "unknown"}
-
-
-def _example_arm() -> Chain:
-    """Seven joints that alternately roll and bend, so that no robot file is needed."""
-    links = [f"link{index}" for index in range(8)]
-    edges = [Edge(str(index), *links[index : index + 2]) for index in range(7)]
-
-    def joint(name: str) -> Joint:
-        child_in_parent = np.eye(4)
-        child_in_parent[2, 3] = 0.2
-        axis = (0.0, 1.0, 0.0) if int(name) % 2 else (0.0, 0.0, 1.0)
-        return Joint("revolute", child_in_parent, axis, -2.8, 2.8)
-
-    return cut_chain(Tree("The example arm", links, edges, joint), links[-1], None)
+        return {
+            "plugin": str(problem),
+            **dict.fromkeys(("route", "vulkan", "physx_gpu"), "unknown"),
+        }
 
 
 def _try(name: str, arm: Chain, device: str) -> dict[str, Any]:
@@ -98,16 +74,8 @@ def _try(name: str, arm: Chain, device: str) -> dict[str, Any]:
     except EEControlError as reason:
         return {**entry, "reason": str(reason), "error": None, "step_microseconds": None}
 
-    generator = torch.Generator().manual_seed(0)
-    q = 0.6 + 0.4 * torch.rand(_ROWS, 7, generator=generator)
-    delta = 0.04 * (torch.rand(_ROWS, 6, generator=generator) - 0.5)
-    exact = (
-        Kinematics(arm, "torch", dtype=torch.float64).jacobian(q.double()),
-        Controller(arm, "torch", dtype=torch.float64).step(q.double(), delta.double()),
-    )
-    q, delta = q.to(device), delta.to(device)
-    answers = kinematics.jacobian(q), controller.step(q, delta)
-    error = max(float((answer.cpu() - right).abs().max()) for answer, right in zip(answers, exact))
+    q, delta = example_arm.commands(_ROWS, device)
+    error = example_arm.largest_error(kinematics, controller, q, delta)
     seconds = []
     for _ in range(_REPEATS):
         started = now(q.device)
@@ -118,13 +86,10 @@ def _try(name: str, arm: Chain, device: str) -> dict[str, Any]:
 
 
 def _as_text(report: dict[str, Any]) -> str:
-    def line(label: str, text: str) -> str:
-        return textwrap.fill(text, 100, initial_indent=f"  {label:<29}", subsequent_indent=" " * 31)
-
     lines = []
     for section in ("versions", "devices", "compilers", "maniskill"):
         lines.append(f"{section}:")
-        lines += [line(label, text or "not installed") for label, text in report[section].items()]
+        lines += [line(label, text) for label, text in report[section].items()]
     lines.append(f"backends (7 joints, {report['rows']} rows, error against torch in float64):")
     for entry in report["backends"]:
         text = entry["reason"] or (

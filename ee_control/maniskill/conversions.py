@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ee_control.errors import InputError
-from ee_control.maniskill import poses
+from ee_control.maniskill import goal_check, own_goals, poses, routes
 from ee_control.maniskill.controllers import EEPosController
 from ee_control.maniskill.joints import DTYPE
 from ee_control.maniskill.parts import arms_in
@@ -20,7 +20,7 @@ from ee_control.tensors import Argument
 _NEGLIGIBLE_CLIP = (1e-5,) * 3 + (1e-4,) * 3
 _MOST_MISS = (1e-3, 1e-2)  # Metres and radians.
 _NEXT_TO_NOTHING = 1e-12
-_SINGLE_STEP_CORRECTIONS = 20
+_CORRECTIONS = {"maniskill_cpu": 3, "maniskill_gpu": 20}
 
 
 class ArmAction(NamedTuple):
@@ -79,15 +79,19 @@ def _only_arm(env: Any) -> Any:
     return arms[0]
 
 
+def _as_rows(x: Tensor, batch: torch.Size) -> Tensor:
+    return x.expand(*batch, -1).reshape(batch.numel(), x.shape[-1])
+
+
 class ArmState:
     """An arm's step from one state, as a function that can be run and inverted."""
 
     def __init__(self, env: Any, qpos: Any = None, target_pose: Any = None) -> None:
         self.controller = arm = _only_arm(env)
-        fields = arm._live_fields()
-        if fields != arm._compiled_for:
-            arm._compile(fields)
-        self.command, self.free = arm._program.command, len(arm.joints)
+        self._route = arm._current_route()
+        if self._route.name == "stock":
+            raise InputError(f"Conversions cannot follow an arm on the route {self._route}.")
+        self.command, self.free = arm._command, len(arm.joints)
         self._is_exact = arm._program.preset == "accurate"
 
         robot, meaning = arm.articulation, "the whole robot's joints"
@@ -136,10 +140,18 @@ class ArmState:
         """``StepProgram``'s outputs."""
         arm = self.controller
         kernel = arm._on_tensors(arm._parameters["alpha"] if alpha is None else alpha)
-        inputs = [self._q, action, *(self._hold if self._last_goal is None else [self._last_goal])]
+        state = self._hold if self._last_goal is None else [self._last_goal]
         batch = self.check_batch("action", action)
-        rows = (x.expand(*batch, -1).reshape(batch.numel(), x.shape[-1]) for x in inputs)
-        return [y.reshape(batch + y.shape[1:]) for y in kernel(*rows)]
+        q, action, *others = (_as_rows(x, batch) for x in (self._q, action, *state, *arm._bounds()))
+        if self._route.name == "methods":
+            start = _as_rows(self._origin(), batch)
+            goal = own_goals.goals_of_any_rows(arm, action, start)
+            action = own_goals.as_command(arm, goal, start)
+        return [y.reshape(batch + y.shape[1:]) for y in kernel(q, action, *others)]
+
+    def _origin(self) -> Tensor:
+        """``(..., 7)``: the pose that a move starts from."""
+        return self.hand_at(self.start) if self._last_goal is None else self._last_goal
 
     def hand_at(self, joint_targets: Tensor) -> Tensor:
         """``(..., N)`` to the hand's ``(..., 7)`` pose in the base, with the held joints as is."""
@@ -166,7 +178,12 @@ class ArmState:
             raise InputError("With delta_solver_config alpha 0, no action moves the arm.")
         wanted = self.hand_at(self.start + (joint_targets - self.start) / alpha)
         first = self.aimed_at(wanted)
-        return first if self._is_exact else self._corrected(first, wanted)
+        if self._is_exact:
+            return first
+        corrected = self._corrected(first, wanted)
+        # maniskill_cpu's answer jumps by 0.01 mm with its count of iterations, and is no shortfall.
+        is_iterative = self.controller._program.preset == "maniskill_cpu"
+        return corrected._replace(saturated=first.saturated) if is_iterative else corrected
 
     def misses(self, action: Tensor, joint_targets: Tensor) -> Tensor:
         """``(...,)``: whether a limit or a setting keeps the action from that pose of the hand."""
@@ -192,10 +209,24 @@ class ArmState:
             ) from None
 
     def aimed_at(self, goal: Tensor) -> ArmAction:
-        """The action that ``law.command`` reads as this ``(..., 7)`` goal in the base."""
-        command, parameters = self.command, self.controller._parameters
-        origin = self.hand_at(self.start) if self._last_goal is None else self._last_goal
-        goal, origin = torch.broadcast_tensors(goal.double(), origin.double())
+        """The action that the arm reads as this ``(..., 7)`` goal in the base."""
+        arm = self.controller
+        if self._route.name == "kernel":
+            return self._inverse_of_command(goal)
+        if not routes.unreadable_scales(arm, arm._fields):
+            found = self._inverse_of_command(goal)
+            action, start = (_as_rows(x, found.saturated.shape) for x in (found[0], self._origin()))
+            own_goal = own_goals.goals_of_any_rows(arm, action, start)
+            if goal_check.is_kernels_goal(arm, action, start, own_goal):
+                return found
+        raise InputError(
+            f"ee_control cannot tell which action gives a goal on the route {self._route}."
+        )
+
+    def _inverse_of_command(self, goal: Tensor) -> ArmAction:
+        """The action that ``law.command`` reads as ``goal``."""
+        command, arm = self.command, self.controller
+        goal, origin = torch.broadcast_tensors(goal.double(), self._origin().double())
         translation, turn = goal[..., :3], goal[..., 3:]
         if command.relative:
             translation, turn = poses.move_between(origin, goal)
@@ -212,7 +243,10 @@ class ArmState:
         if not command.normalized:
             return ArmAction(move.to(DTYPE), ~move.isfinite().all(dim=-1))
 
-        scale, offset = (move.new_tensor(parameters[f"action_{x}"]) for x in ("scale", "offset"))
+        low, high = (getattr(arm, name)[:3].double() for name in routes.BOUNDS)
+        per_turn = move.new_tensor(arm._parameters.get("rotation_scale", ()))
+        scale = torch.cat([0.5 * (high - low), per_turn])
+        offset = torch.cat([0.5 * (high + low), 0 * per_turn])
         action = (move - offset) / torch.where(scale == 0, math.inf, scale)
         length = action[..., 3:].norm(dim=-1, keepdim=True).clamp(min=1.0)
         action = torch.cat([action[..., :3].clamp(-1.0, 1.0), action[..., 3:] / length], dim=-1)
@@ -221,9 +255,9 @@ class ArmState:
         return ArmAction(action.to(DTYPE), ~whole)
 
     def _corrected(self, trial: ArmAction, wanted: Tensor) -> ArmAction:
-        """The ``maniskill_gpu`` preset misses its goal, so aim off by as much; keep the best."""
+        """Stock's solvers miss their goal, so aim off by as much; keep the best."""
         best, least = trial.action, wanted.new_full((*trial.saturated.shape, 6), math.inf)
-        for _ in range(_SINGLE_STEP_CORRECTIONS):
+        for _ in range(_CORRECTIONS[self.controller._program.preset]):
             outputs = self.step(trial.action, alpha=1.0)
             translation, turn = poses.move_between(self.hand_at(outputs[0]), wanted)
             miss = self._twist(translation, turn) / wanted.new_tensor(_NEGLIGIBLE_CLIP)

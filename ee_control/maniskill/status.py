@@ -1,30 +1,93 @@
-"""What ``ee-control doctor`` reports about the simulator. It downloads nothing."""
+"""What ``doctor`` and ``selftest`` ask about the simulator. It downloads nothing.
+
+Call these in a process of their own, since they may switch to the inert render classes.
+"""
 
 from __future__ import annotations
 
+import ctypes
+from contextlib import closing
 from pathlib import Path
+from typing import Any
 
+import gymnasium
 import torch
 from sapien import physx
 
-from ee_control.maniskill import allow_missing_vulkan, release
+from ee_control.maniskill import allow_missing_vulkan, configure, release
+from ee_control.maniskill.parts import arms_in
+
+_NO_VULKAN = "no driver; install one, such as Mesa's lavapipe"
+_NO_PHYSX_GPU = (
+    "PhysX's GPU library is missing. SAPIEN downloads it for the first GPU environment, "
+    "such as that of ee-control demo."
+)
+_NO_LIBCUDA = (
+    "SAPIEN loads libcuda.so, and only libcuda.so.1 is here, as in many containers. Make a link "
+    "of that name to it, in a folder on LD_LIBRARY_PATH."
+)
 
 
 def has_physx_gpu_library() -> bool:
     return any((Path.home() / ".sapien" / "physx").glob(f"{physx.version()}*/*PhysXGpu*"))
 
 
+def _loads(library: str) -> bool:
+    try:
+        ctypes.CDLL(library)
+    except OSError:
+        return False
+    return True
+
+
+def _reasons_against_physx_gpu() -> list[str]:
+    reasons = {
+        "torch sees no CUDA GPU.": not torch.cuda.is_available(),
+        _NO_LIBCUDA: _loads("libcuda.so.1") and not _loads("libcuda.so"),
+        _NO_PHYSX_GPU: torch.cuda.is_available() and not has_physx_gpu_library(),
+    }
+    return [reason for reason, holds in reasons.items() if holds]
+
+
+def reason_not_to_start(on_gpu: bool) -> str:
+    """Why an environment with state observations cannot start here; empty if it should."""
+    if allow_missing_vulkan() and release.is_before("3.0.0b22"):
+        return f"ManiSkill {release.VERSION} needs Vulkan, and there is {_NO_VULKAN}."
+    return " ".join(_reasons_against_physx_gpu()) if on_gpu else ""
+
+
+def pick_cube(num_envs: int, sim_backend: str) -> Any:
+    """Unwrapped and reset, in ``pd_ee_delta_pose``."""
+    env = gymnasium.make(
+        "PickCube-v1",
+        obs_mode="state",
+        control_mode="pd_ee_delta_pose",
+        num_envs=num_envs,
+        sim_backend=sim_backend,
+        **release.state_only_arguments(),
+    ).unwrapped
+    env.reset(seed=0)
+    return env
+
+
+def _route() -> str:
+    """That of an unchanged Panda, which shows whether this ManiSkill has other conventions."""
+    if reason := reason_not_to_start(on_gpu=False):
+        return f"not checked: {reason}"
+    configure("torch")
+    try:
+        with closing(pick_cube(1, "cpu")) as env:
+            return str(arms_in(env)[0]._route)
+    except Exception as problem:  # The rest of the report is needed all the more.
+        return f"not checked: PickCube did not start. {type(problem).__name__}: {problem}"
+
+
 def describe() -> dict[str, str]:
-    """For a process of its own, since it may switch to the inert render classes."""
     vulkan = "works"
     if allow_missing_vulkan():
-        vulkan = "no driver; install one, such as Mesa's lavapipe"
+        vulkan = _NO_VULKAN
         if not release.is_before("3.0.0b22"):
             vulkan += ", or call ee_control.maniskill.allow_missing_vulkan()"
-    if not torch.cuda.is_available():
-        physx_gpu = "unavailable: torch sees no CUDA GPU"
-    elif has_physx_gpu_library():
-        physx_gpu = "library installed"
-    else:
-        physx_gpu = "library missing; SAPIEN downloads it for the first GPU environment"
-    return {"plugin": "works", "vulkan": vulkan, "physx_gpu": physx_gpu}
+    reasons = _reasons_against_physx_gpu()
+    physx_gpu = f"unavailable: {' '.join(reasons)}" if reasons else "library installed"
+    return {"plugin": "works", "route": _route(), "vulkan": vulkan, "physx_gpu": physx_gpu}

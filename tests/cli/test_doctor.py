@@ -1,9 +1,14 @@
 import json
+from types import SimpleNamespace
 
 import pytest
 import torch
+from mani_skill.agents.controllers import pd_ee_pose
 
-from ee_control.cli import doctor, main
+from ee_control import Controller, FallbackWarning
+from ee_control.backends import versions
+from ee_control.cli import doctor, environment, main
+from ee_control.maniskill import status
 
 
 @pytest.fixture(autouse=True)
@@ -16,6 +21,7 @@ def test_json_has_versions_devices_and_every_backend(capsys):
     report = json.loads(capsys.readouterr().out)
     assert report["versions"]["torch"] == torch.__version__
     assert report["maniskill"]["plugin"] == "works"
+    assert report["maniskill"]["route"].startswith("kernel: one launch")
     assert "unknown" not in report["maniskill"].values()
     on_cpu = {entry["name"]: entry for entry in report["backends"] if entry["device"] == "cpu"}
     assert "cuda:0 only" in on_cpu.pop("fast_kinematics")["reason"]
@@ -44,3 +50,27 @@ def test_it_works_without_maniskill_or_a_compiler(tmp_path, monkeypatch, capsys,
     assert words in output
     assert "c No C compiler was found" in output
     assert "torch on cpu usable; error" in output
+
+
+def test_a_driver_without_its_unversioned_name_is_noticed(monkeypatch):
+    for present, is_noticed in ((["libcuda.so.1"], True), (["libcuda.so.1", "libcuda.so"], False)):
+        monkeypatch.setattr(status, "_loads", present.__contains__)
+        assert ("SAPIEN loads libcuda.so," in status.describe()["physx_gpu"]) == is_noticed
+
+
+def test_a_library_is_looked_for_as_sapien_does():
+    assert (status._loads("libm.so.6"), status._loads("libabsent.so")) == (True, False)
+
+
+def test_it_names_the_route_that_this_maniskill_gets(monkeypatch):
+    right = pd_ee_pose.euler_angles_to_matrix
+    monkeypatch.setattr(pd_ee_pose, "euler_angles_to_matrix", lambda x, _: right(x, "ZYX"))
+    with pytest.warns(UserWarning, match="slower route"):
+        assert status.describe()["route"].startswith("methods: ")
+
+
+def test_windows_is_told_that_it_is_not_supported(panda, monkeypatch):
+    monkeypatch.setattr(versions, "sys", SimpleNamespace(platform="win32"))
+    assert "does not support Windows" in environment.versions()["system"]
+    with pytest.warns(FallbackWarning, match="does not support Windows"):
+        assert Controller(panda).backend == "torch"

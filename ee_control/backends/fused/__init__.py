@@ -18,11 +18,12 @@ from ee_control.backends.fused.backward import Backward
 from ee_control.backends.fused.launch import Launch, on_buffers, on_tensors
 from ee_control.backends.fused.source import Reversed, kernel_source
 from ee_control.backends.modes import hides_from_native_code, needs_torch
+from ee_control.backends.versions import system_reasons
 from ee_control.law.program import Parameters, Program
 
 
 def reasons_not_to_run(device: torch.device, dtype: torch.dtype) -> list[str]:
-    reasons = []
+    reasons = system_reasons()
     if dtype not in (torch.float32, torch.float64):
         reasons.append(
             f"It computes in torch.float32 or torch.float64, not {dtype}; use one of those."
