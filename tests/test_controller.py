@@ -8,6 +8,7 @@ import torch
 
 from ee_control import Controller, EEControlError, Kinematics
 from tests.support import robots
+from tests.support.gpu import always_on_cuda
 from tests.support.reference import Reference, as_array, join_pose
 
 PRESETS = ["accurate", "maniskill_gpu"]
@@ -57,6 +58,7 @@ def test_a_bad_action_holds_its_row_alone(panda, backend, device, preset, bad):
     assert torch.equal(controller.step(q, delta), expected)
 
 
+@always_on_cuda
 @pytest.mark.parametrize("preset", PRESETS)
 @pytest.mark.parametrize("bad", BAD_NUMBERS)
 def test_bad_rows_are_flagged(panda, backend, device, preset, bad):
@@ -121,6 +123,7 @@ def test_a_row_does_not_depend_on_its_batch(panda, backend, device):
         assert torch.allclose(controller.step(q[1::3], delta[1::3]), together[1::3], atol=1e-4)
 
 
+@always_on_cuda
 @pytest.mark.parametrize("preset", PRESETS)
 def test_backends_agree(panda, device, preset):
     q, delta = commands(1000, device)

@@ -9,7 +9,7 @@ from torch.autograd import gradcheck, gradgradcheck
 from ee_control import Chain, Controller, FallbackWarning, Kinematics
 from ee_control.backends.fused import adjoint, source
 from tests.support import robots
-from tests.support.gpu import Operations
+from tests.support.gpu import Operations, always_on_cuda
 
 CALLS = ["pose", "jacobian", "step", "reach"]
 
@@ -70,6 +70,7 @@ def test_mimic_and_prismatic_joints(tmp_path, backend):
     assert gradcheck(Kinematics(chain, backend, dtype=torch.float64).jacobian, q)
 
 
+@always_on_cuda
 def test_the_backends_agree_through_rejections_and_pins(panda, device):
     q = robots.anywhere(panda, 300, torch.float64).to(device)
     delta = 2 * robots.full_size_deltas(300).to(q)
@@ -118,6 +119,7 @@ def test_a_joint_beyond_its_limit_has_no_gradient(panda, backend):
     assert (found == 0).tolist() == [index == 5 for index in range(13)]
 
 
+@always_on_cuda
 @pytest.mark.parametrize("name", ["step", "reach"])
 def test_a_nan_row_reaches_no_gradient(panda, backend, device, name):
     call, inputs = call_and_inputs(name, panda, backend, device, rows=9, dtype=torch.float32)
@@ -162,6 +164,7 @@ def test_the_fused_step_saves_only_its_inputs(panda, max_iterations):
     assert saved_numbers(call, *inputs) == 5 * (7 + 6)
 
 
+@always_on_cuda
 def test_the_fused_backward_is_one_launch(panda, device, launches):
     call, inputs = call_and_inputs("step", panda, "fused", device, dtype=torch.float32)
     gradients(call, *inputs)

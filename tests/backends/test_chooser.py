@@ -9,6 +9,7 @@ from ee_control import Controller, EEControlError, FallbackWarning, Kinematics
 from ee_control.backends import eager
 from ee_control.backends.fused import printer, source
 from tests.support import robots
+from tests.support.gpu import always_on_cuda
 
 
 def no_compiler(monkeypatch, tmp_path):
@@ -36,6 +37,7 @@ def reason(request, monkeypatch, tmp_path):
     return request.param(monkeypatch, tmp_path)
 
 
+@always_on_cuda
 def test_auto_prefers_fused(panda, device):
     assert Controller(panda, device=device).backend == "fused"
     assert Kinematics(panda, device=device).backend == "fused"

@@ -8,6 +8,7 @@ import torch
 from benchmarks import contenders, results, robots, runner, simulation, step, timing
 from benchmarks.contenders import pinocchio
 from ee_control import Controller, Kinematics
+from tests.support.gpu import HAS_GPU, always_on_cuda, needs_gpu
 from tests.support.robots import maniskill_urdf
 from tests.support.sim import needs_release
 
@@ -72,6 +73,19 @@ def test_repeated_actions_come_back_to_the_checked_goal(tmp_path, mode):
             targets = [entry.read(entry.call()).clone() for _ in range(101)]
     assert (targets[1] - targets[0]).abs().max() > 0.01
     torch.testing.assert_close(targets[100], targets[0], atol=1e-3, rtol=0)
+
+
+@needs_gpu
+@always_on_cuda
+@needs_recent_maniskill
+def test_the_cuda_branches(run, monkeypatch):
+    if not HAS_GPU:  # Its subprocess would not have the pretend device.
+        monkeypatch.setattr(simulation, "has_physx_cuda", lambda device: False)
+    levels = "step jacobian set_action gradient"
+    message, records = run(f"--device cuda --levels {levels} --contenders fused torch stock floor")
+    assert message is None
+    assert set(statuses(records).values()) == {"ok"}
+    assert "torch, accurate, CUDA graph" in statuses(records)
 
 
 def test_right_gradients_are_timed(run):

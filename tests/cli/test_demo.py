@@ -11,6 +11,7 @@ import ee_control.maniskill as plugin
 from ee_control.cli import demo, main, pick, pictures
 from ee_control.errors import InputError
 from tests.support import many_envs
+from tests.support.gpu import always_on_cuda
 from tests.support.sim import stock_solver_of
 
 
@@ -52,6 +53,7 @@ def test_stock_gets_its_compiled_solver(monkeypatch):
     assert ["pysapien" in type(solver).__module__ for solver in solvers] == [True]
 
 
+@always_on_cuda
 def test_with_a_gpu_it_runs_many_environments(pretend_gpu, monkeypatch, capsys, device):
     many_envs.install(monkeypatch, device)
     assert main(["demo", "--episodes", "4"]) == 0

@@ -6,6 +6,7 @@ import torch
 
 from envs import plot, ppo, train
 from tests.support import many_envs
+from tests.support.gpu import always_on_cuda
 from tests.support.sim import arm_of, stock_solver_of
 
 TINY = ["--num-envs", "2", "--steps", "200"]
@@ -59,6 +60,7 @@ def test_stock_gets_its_compiled_solver():
     assert "pysapien" in type(solver).__module__
 
 
+@always_on_cuda
 def test_with_a_gpu_the_environments_run_at_once(tmp_path, monkeypatch, device):
     many_envs.install(monkeypatch, device)
     monkeypatch.setattr(train, "_has_gpu", lambda: True)
