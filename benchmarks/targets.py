@@ -37,7 +37,7 @@ TARGETS = (
            "step", FUSED, "stock", (16,), 100, 500),
     Target("The same, 4096 environments",
            "step", FUSED, "stock", (4096,), 100, 500),
-    Target("`fused` step against the fastest peer, 16 environments and more",
+    Target("`fused` step against the fastest measured peer, 16 environments and more",
            "step", FUSED, PEER, range(16, 2**63), 10, 50),
     Target("The same, fewer than 16",
            "step", FUSED, PEER, range(1, 16), 1, 50),

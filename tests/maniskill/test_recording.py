@@ -121,6 +121,18 @@ def test_a_stock_recording_has_no_note_and_replays_and_loads(tmp_path):
     assert [len(ManiSkillTrajectoryDataset(str(file))) for file in (path, saved)] == [4, 4]
 
 
+@needs_release("3.0.0b22", "a replay in GPU simulation that this harness can run")
+def test_a_stock_cpu_recording_replays_with_many_environments(make_many, tmp_path):
+    with _stock():
+        path = record_moves(tmp_path / "stock.h5", "pd_ee_delta_pose", steps=20)
+    plugin.configure(preset="maniskill_cpu")
+    options = ("-b", "physx_cuda", "--use-first-env-state", "--allow-failure")
+    saved, warned = warnings_of(lambda: replay(path, *options))
+    assert not warned
+    assert description(saved)["env_info"]["env_kwargs"]["sim_backend"] == "physx_cuda"
+    np.testing.assert_allclose(arrays(saved)["obs"][:, :7], arrays(path)["obs"][:, :7], atol=5e-5)
+
+
 def test_a_joint_mode_recording_has_no_note(picks):
     assert "ee_control" not in description(picks)
 
