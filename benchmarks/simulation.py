@@ -118,11 +118,15 @@ class Simulation:
                 agent.set_control_mode(mode)
                 if caller == "env":
                     env.reset(seed=0)
-                controller.reset()
                 arm = controller.controllers["arm"]
                 function = {"arm": arm.set_action, "agent": agent.set_action, "env": env.step}[
                     caller
                 ]
+                controller.reset()
+                if backend and caller != "env":
+                    # Switching the plugin between turns makes ours look for overrides again.
+                    function(actions[0])
+                    controller.reset()
                 upcoming = itertools.chain(actions[:1], itertools.cycle(actions[1:]))
                 yield
 

@@ -17,7 +17,7 @@ from ee_control import Chain, Kinematics
 from ee_control.cli import pick, pictures
 from ee_control.cli.timing import now
 from ee_control.errors import InputError
-from ee_control.maniskill import release, stock
+from ee_control.maniskill import release, status, stock
 
 _EPISODES_ON_GPU, _EPISODES_ON_CPU = 256, 16
 _has_gpu = torch.cuda.is_available
@@ -83,21 +83,11 @@ def _many_environments(count: int, renders: bool) -> Any:
 
 
 def _make(num_envs: int, sim_backend: str, renders: bool) -> Any:
-    import gymnasium  # After the plugin, whose error says what to install.
-
-    rendering = release.state_only_arguments()
-    if renders:
-        # ManiSkill's default renderer needs CUDA. Its first releases have no other to ask for.
-        on_cpu = {"render_backend": "cpu"} if rendering and not _has_gpu() else {}
-        rendering = {"render_mode": "rgb_array", **on_cpu}
-    return gymnasium.make(
-        "PickCube-v1",
-        obs_mode="state",
-        control_mode="pd_ee_delta_pose",
-        num_envs=num_envs,
-        sim_backend=sim_backend,
-        **rendering,
-    ).unwrapped
+    if not renders:
+        return status.pick_cube(num_envs, sim_backend)
+    # ManiSkill's default renderer needs CUDA. Its first releases have no other to ask for.
+    on_cpu = {"render_backend": "cpu"} if release.state_only_arguments() and not _has_gpu() else {}
+    return status.pick_cube(num_envs, sim_backend, {"render_mode": "rgb_array", **on_cpu})
 
 
 def _run(env: Any, resets: int, label: str) -> _Record:

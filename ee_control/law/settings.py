@@ -12,7 +12,7 @@ import numpy as np
 
 from ee_control.errors import InputError, unknown_choice
 
-PRESETS = ("accurate", "maniskill_cpu", "maniskill_gpu")
+PRESETS = ("accurate", "maniskill_gpu", "maniskill_cpu")
 _IN_EVERY_PRESET = ("preset", "tolerance", "tool_offset", "rotation_vector_actions")
 _MOST_ITERATIONS = 100_000
 

@@ -42,13 +42,12 @@ def writing(robot: Any) -> Iterator[None]:
         del vars(robot)[_UNMASKED]
 
 
-def _set(
-    buffer: str, stock: Any, robot: Any, targets: Any, joints: Any = None, joint_indices: Any = None
-) -> Any:
-    are_tensors = isinstance(targets, Tensor) and isinstance(joint_indices, Tensor)
-    if not (_UNMASKED in vars(robot) and are_tensors and overrides.is_stock(stock)):
-        return stock(robot, targets, joints, joint_indices)
-    cells = robot._data_index.long()[:, None], joint_indices.long()
-    memory = getattr(robot.scene.px, buffer).torch()
-    memory[cells] = targets.to(memory)
-    return None
+def _set(buffer: str, stock: Any, robot: Any, *args: Any, **kwargs: Any) -> Any:
+    """Stock's controllers pass the targets, the joints and those joints' indices."""
+    if _UNMASKED in vars(robot) and len(args) == 3 and not kwargs and overrides.is_stock(stock):
+        targets, _, columns = args
+        if isinstance(targets, Tensor) and isinstance(columns, Tensor):
+            memory = getattr(robot.scene.px, buffer).torch()
+            memory[robot._data_index.long()[:, None], columns.long()] = targets.to(memory)
+            return None
+    return stock(robot, *args, **kwargs)

@@ -71,7 +71,7 @@ class GripperStep:
         self.tensors = (part, tuple(_tensors_of(part)))
         self._standing = [getattr(part, name) for name in _tensors_of(part)]
         relative_to: Any = "target" if part.config.use_target else "position"
-        self.program = GripperProgram(
+        self._program = GripperProgram(
             combined.single_action_space.shape[0],
             range(*combined.action_mapping[arm_name]),
             range(*combined.action_mapping[name]),
@@ -83,32 +83,31 @@ class GripperStep:
 
     def connect(self, compiled: dict[GripperProgram, Any]) -> str | None:
         """Make it ready to call, or say why it must not be. ``compiled`` keeps what is checked."""
-        if self.program not in compiled:
+        if self._program not in compiled:
             if not self._agrees_with_stock():
                 return f"set_action of ManiSkill {release.VERSION} is not as ee_control knows it"
-            programs = [self.program]
-            compiled[self.program] = choose(self._backend, programs, self._device, DTYPE, True)[1][
-                0
-            ]
+            _, (bind,) = choose(
+                self._backend, [self._program], self._device, DTYPE, on_buffers=True
+            )
+            compiled[self._program] = bind
         robot, joints = self._part.articulation, [joint.name for joint in self._part.joints]
-        bind = compiled[self.program]
-        self._kernel = connect(bind, {}, robot, joints, len(joints), self._standing)
+        self._kernel = connect(
+            compiled[self._program], {}, robot, joints, len(joints), self._standing
+        )
         return None
 
     def _agrees_with_stock(self) -> bool:
-        reference = eager.compile_program(self.program, self._device, DTYPE)({})
+        reference = eager.compile_program(self._program, self._device, DTYPE)({})
         rows, rng = self._shape[0], np.random.default_rng(0)
         standing = [x.detach().expand(rows, -1) for x in self._standing]
         for size in (-1.5, -0.5, 0.5, 1.5):
-            values = size * rng.uniform(0.8, 1.0, (rows, self.program.action_width))
+            values = size * rng.uniform(0.8, 1.0, (rows, self._program.action_width))
             action = torch.tensor(values, dtype=DTYPE, device=self._device)
             twin, given = copy.copy(self._part), list[Tensor]()
             twin.set_drive_targets = given.append
             twin._target_qpos = self._last_targets().clone()
             ours = reference(twin.qpos, action, twin._target_qpos, *standing)[0]
-            twin.set_action(
-                action[:, self.program.own_columns.start : self.program.own_columns.stop]
-            )
+            twin.set_action(action[:, list(self._program.own_columns)])
             if len(given) != 1 or not torch.allclose(given[0], ours, atol=1e-6, equal_nan=True):
                 return False
         return True

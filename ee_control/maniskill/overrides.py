@@ -46,12 +46,17 @@ def _owner_of_replacement(thing: Any, cls: type, name: str) -> type | None:
         function, owner = getattr(method, "__func__", None), getattr(method, "__self__", None)
         if owner is not thing or function is not getattr(cls, name, None):
             return cls
+    stock_module = None
     for base in (base for base in cls.__mro__ if name in vars(base)):
+        # Stock's pose controller may pass a call on to the position controller beside it. What
+        # lies further up is either not called, or called by our code too.
+        if stock_module not in (None, base.__module__):
+            break
         package = _package(base)
         if package not in (_STOCK, _OURS) or not _is_from(package, vars(base)[name]):
             return base
         if package == _STOCK:
-            break
+            stock_module = base.__module__
     return None
 
 

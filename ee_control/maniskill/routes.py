@@ -140,7 +140,7 @@ class Router:
                 (stock_class(arm), (*shadowed, *_MEASUREMENTS[:2])),
                 (arm.articulation, ("get_qpos", "set_joint_drive_targets", "__class__.qpos")),
                 (_SOLVER_CLASS, ["compute_ik"]),
-                (arm._solver, SOLVER_STATE if arm._solver is not None else ()),
+                (arm._solver, SOLVER_STATE if arm._solver_watch is not None else ()),
                 SCALING_FUNCTIONS,
             ],
             [(arm, BOUNDS if reads_bounds else ())],

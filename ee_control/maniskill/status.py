@@ -1,6 +1,6 @@
-"""What ``doctor`` and ``selftest`` ask about the simulator. It downloads nothing.
+"""What the ``ee-control`` commands ask about the simulator. It downloads nothing.
 
-Call these in a process of their own, since they may switch to the inert render classes.
+Its checks are for a process of their own, since they may switch to the inert render classes.
 """
 
 from __future__ import annotations
@@ -56,18 +56,16 @@ def reason_not_to_start(on_gpu: bool) -> str:
     return " ".join(_reasons_against_physx_gpu()) if on_gpu else ""
 
 
-def pick_cube(num_envs: int, sim_backend: str) -> Any:
-    """Unwrapped and reset, in ``pd_ee_delta_pose``."""
-    env = gymnasium.make(
+def pick_cube(num_envs: int, sim_backend: str, rendering: dict[str, Any] | None = None) -> Any:
+    """Unwrapped, in ``pd_ee_delta_pose``. By default it renders as little as it can."""
+    return gymnasium.make(
         "PickCube-v1",
         obs_mode="state",
         control_mode="pd_ee_delta_pose",
         num_envs=num_envs,
         sim_backend=sim_backend,
-        **release.state_only_arguments(),
+        **(rendering or release.state_only_arguments()),
     ).unwrapped
-    env.reset(seed=0)
-    return env
 
 
 def _route() -> str:

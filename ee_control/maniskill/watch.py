@@ -17,7 +17,7 @@ class Watch:
     Args:
         attributes: Objects, each with the dotted paths to watch on it. Absent ones are left out.
         tensors: Objects, each with the names of tensors whose memory a kernel reads. Writing into
-            those is no change, but replacing that memory is.
+            those is no change, but replacing one, or its memory, is.
     """
 
     def __init__(
@@ -35,11 +35,8 @@ class Watch:
                 # With one path, attrgetter gives no tuple.
                 self._attributes.append((attrgetter(*found), owner, seen if seen[1:] else seen[0]))
             self._arrays += [(x, x.tolist()) for x in found.values() if _is_host_array(x)]
-        self._tensors = [
-            (owner, name, getattr(owner, name).data_ptr())
-            for owner, names in tensors
-            for name in names
-        ]
+        named = [(owner, name, getattr(owner, name)) for owner, names in tensors for name in names]
+        self._tensors = [(owner, name, x, x.data_ptr()) for owner, name, x in named]
 
     def expire(self) -> None:
         """See a change from now on."""
@@ -47,8 +44,8 @@ class Watch:
 
     def sees_change(self) -> bool:
         try:
-            for owner, name, address in self._tensors:
-                if getattr(owner, name).data_ptr() != address:
+            for owner, name, tensor, address in self._tensors:
+                if getattr(owner, name) is not tensor or tensor.data_ptr() != address:
                     return True
             for read, owner, seen in self._attributes:
                 if read(owner) != seen:

@@ -33,10 +33,10 @@ def _start(device: torch.device) -> Any:
 def _pick_cube(device: torch.device) -> Any:
     from ee_control.maniskill import status
 
-    if device.type == "cpu":
-        return closing(status.pick_cube(1, "cpu"))
-    backend = f"physx_cuda:{device.index}" if device.index else "gpu"
-    return closing(status.pick_cube(_ENVIRONMENTS_ON_GPU, backend))
+    on_gpu = (_ENVIRONMENTS_ON_GPU, f"physx_cuda:{device.index}" if device.index else "gpu")
+    env = status.pick_cube(*(on_gpu if device.type == "cuda" else (1, "cpu")))
+    env.reset(seed=0)
+    return closing(env)
 
 
 def _actions(env: Any, count: int) -> Tensor:
