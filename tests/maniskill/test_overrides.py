@@ -216,6 +216,8 @@ def test_a_change_moves_the_hand_as_it_does_with_stock(make, change):
         pytest.skip("stock's many-environment solver cannot lock a joint")
     if make.many and release.is_before("3.0.0b12"):
         pytest.skip("before ManiSkill 3.0.0b12 a process can be on only one path")
+    if make.many and change in MEASUREMENTS and release.is_before("3.0.0b22"):
+        pytest.skip("before ManiSkill 3.0.0b22 stock's many-environment step reads no pose")
     if not make.many and change is rot_lower_for_each_environment:
         route = None  # That is one number.
     # With many environments, stock reads the measured pose only in a target mode.
