@@ -55,7 +55,7 @@ class EEPosController(StatefulController):
     def _initialize_joints(self) -> None:
         # Past the stock end-effector class, which builds its own solver and refuses most frames.
         PDJointPosController._initialize_joints(self)
-        self.initial_qpos = None
+        self.initial_qpos = self.kinematics = None
         self._many_path = release.many_path(self.scene)
         self._defaults, self._config_as_built = defaults_for(self.scene), copy.copy(self.config)
         settings = self._defaults.settings
