@@ -131,7 +131,8 @@ class Router:
             *_LAYOUT,
             *(f"config.{name}" for name in _CONFIG_FIELDS),
         )
-        shadowed = ("set_action", "set_drive_targets", "compute_ik", *_GOAL_METHODS[1:])
+        shadowed = ["set_action", "set_drive_targets", "compute_ik", *_GOAL_METHODS[1:]]
+        shadowed.append("__base__.compute_ik")  # In 3.0.0b5 the pose controller's calls it.
         reads_bounds = route.name == "kernel" and arm._normalize_action
         return Watch(
             [
