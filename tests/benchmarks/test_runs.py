@@ -84,7 +84,7 @@ def test_the_cuda_branches(run, monkeypatch):
     levels = "step jacobian set_action gradient"
     message, records = run(f"--device cuda --levels {levels} --contenders fused torch stock floor")
     assert message is None
-    assert set(statuses(records).values()) == {"ok"}
+    assert [record for record in records if record["status"] != "ok"] == []
     assert "torch, accurate, CUDA graph" in statuses(records)
 
 

@@ -26,7 +26,7 @@ class _Library:
     """The functions of libcuda that the product calls, in Python."""
 
     def __init__(self):
-        self._kernels = []
+        self._kernels = {}
         for name in ("cuInit", "cuDeviceGet", "cuDevicePrimaryCtxRetain", "cuCtxGetCurrent"):
             setattr(self, name, lambda *arguments: 0)
         for name in ("cuGetErrorName", "cuCtxPushCurrent_v2", "cuCtxPopCurrent_v2"):
@@ -37,8 +37,8 @@ class _Library:
         self.cuLaunchKernel = lambda *arguments: self._launch(*arguments)
 
     def _load(self, module, image):
-        self._kernels.append(recording_driver.HostKernel(os.fsdecode(image)))
-        module._obj.value = len(self._kernels)
+        kernel = recording_driver.HostKernel(os.fsdecode(image))
+        module._obj.value, self._kernels[id(kernel)] = id(kernel), kernel
         return 0
 
     def _function(self, function, module, name):
@@ -46,7 +46,7 @@ class _Library:
         return 0
 
     def _launch(self, function, blocks, _y, _z, threads, _v, _w, shared, stream, parameters, extra):
-        kernel = self._kernels[function.value - 1]
+        kernel = self._kernels[function.value]
         call = kernel.copy_of_call(parameters)
         reads, writes = ([_memory_at(x) for x in each] for each in kernel.addresses(call))
 
@@ -65,10 +65,11 @@ def _memory_at(address):
     return memory
 
 
-_driver = cache(lambda: Driver(_Library()))
+_DRIVER = Driver(_Library())
 
 
 def install(patch):
+    _folder()  # Now, since programs compile in threads that would each make one.
     compiler = SimpleNamespace(version="pretend", target_for=lambda _: "host", compile=_compile)
     patch.setattr(cuda, "load_nvrtc", lambda: compiler)
-    patch.setattr(cuda, "load_driver", _driver)
+    patch.setattr(cuda, "load_driver", lambda: _DRIVER)

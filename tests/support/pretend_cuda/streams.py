@@ -144,6 +144,8 @@ def install(patch):
         "set_sync_debug_mode": lambda mode: setattr(_state, "sync_debug_mode", mode),
     }.items():
         patch.setattr(torch.cuda, name, function)
+    # Optimisers ask it about graph capture, and a CUDA build of torch would start its driver.
+    patch.setattr(torch.accelerator, "current_accelerator", lambda *_, **__: None)
     patch.setattr(
         torch._C, "_cuda_getCurrentRawStream", lambda _: current().cuda_stream, raising=False
     )

@@ -6,9 +6,9 @@ import weakref
 import torch
 from torch import Tensor
 from torch._C import _functorch
+from torch.autograd.function import BackwardCFunction
 from torch.overrides import TorchFunctionMode
 
-from ee_control.backends import autograd
 from tests.support.pretend_cuda import streams
 from tests.support.pretend_cuda.streams import DEVICE
 
@@ -246,14 +246,19 @@ def install(patch):
 
         return entered
 
-    def backward(ctx, *cotangents, real=autograd._Recomputing.backward):
-        # Autograd makes them in C++, where the mode does not see it.
-        for x in cotangents if memory_of(ctx.saved_tensors[0]) else ():
-            _mark(x)
-        return real(ctx, *cotangents)
+    def marking(backward):
+        """Autograd makes a function's cotangents in C++, where the mode does not see it."""
+
+        def marked(ctx, *cotangents):
+            if any(map(memory_of, _tensors_in(ctx.saved_tensors))):
+                for x in _tensors_in(cotangents):
+                    _mark(x)
+            return backward(ctx, *cotangents)
+
+        return marked
 
     patch.setattr(threading.Thread, "run", on_gpu(threading.Thread.run))
     patch.setattr(
         torch.autograd, "_engine_run_backward", on_gpu(torch.autograd._engine_run_backward)
     )
-    patch.setattr(autograd._Recomputing, "backward", staticmethod(backward))
+    patch.setattr(BackwardCFunction, "apply", marking(BackwardCFunction.apply))
