@@ -9,8 +9,9 @@ import torch
 import ee_control.maniskill as plugin
 from benchmarks.support import many_envs
 from ee_control import Controller
-from ee_control.backends.fused import backward
+from ee_control.backends.fused import backward, cpu, nvrtc
 from ee_control.cli import main, selftest
+from ee_control.errors import BackendError
 from ee_control.maniskill import status
 from ee_control.maniskill.control.controllers import EEPosController
 from ee_control.maniskill.simulator import streams
@@ -87,6 +88,7 @@ def test_without_maniskill_its_checks_are_not_run(monkeypatch):
 def test_each_check_passes_on_cuda(with_physx_cuda, name):
     status, detail = selftest.run_check(name, "cuda:0")
     assert status == "passed", detail
+    assert "accuracy" in name or detail.startswith("fused")
 
 
 @needs_gpu
@@ -95,6 +97,34 @@ def test_without_physxs_library_it_says_how_to_get_it(monkeypatch):
     monkeypatch.setattr(status, "has_physx_gpu_library", lambda: False)
     found, detail = selftest.run_check("physx_cuda link poses", "cuda:0")
     assert (found, "ee-control demo" in detail) == ("not run", True)
+
+
+def remove_the_compilers(monkeypatch):
+    def missing():
+        raise BackendError("It was not found.")
+
+    monkeypatch.setattr(nvrtc, "load_nvrtc", missing)
+    monkeypatch.setattr(cpu, "find_compiler", missing)
+
+
+def assert_only_torch_was_checked(name, device):
+    status, detail = selftest.run_check(name, device)
+    assert status == "not run"
+    assert detail.startswith("fused was not checked. It was not found. Without it: torch")
+
+
+@pytest.mark.parametrize("name", ["gradients", "physx_cpu link poses", "time beside stock"])
+def test_a_check_without_the_kernel_is_not_run(monkeypatch, name):
+    remove_the_compilers(monkeypatch)
+    assert_only_torch_was_checked(name, "cpu")
+
+
+@needs_gpu
+@always_on_cuda
+@pytest.mark.parametrize("name", ["stream order", "graph capture", "synchronisation"])
+def test_a_check_without_nvrtc_is_not_run(monkeypatch, name):
+    remove_the_compilers(monkeypatch)
+    assert_only_torch_was_checked(name, "cuda:0")
 
 
 def spoil_step(change):

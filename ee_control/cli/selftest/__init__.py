@@ -31,15 +31,19 @@ class _Check(NamedTuple):
     """Those on which it means something; none for all."""
 
 
+def _of_the_kernel(check: Callable[[torch.device], str], *device_types: str) -> _Check:
+    return _Check(partial(backends.of_the_kernel, check), device_types)
+
+
 CHECKS = {
     **{f"{name} accuracy": _Check(partial(backends.accuracy, name)) for name in BACKENDS},
-    "gradients": _Check(backends.gradients),
-    "stream order": _Check(backends.stream_order, ("cuda",)),
-    "graph capture": _Check(backends.graph_capture, ("cuda",)),
-    "synchronisation": _Check(backends.synchronisation, ("cuda",)),
-    "physx_cuda link poses": _Check(simulator.link_poses, ("cuda",)),
-    "physx_cpu link poses": _Check(simulator.link_poses, ("cpu",)),
-    "time beside stock": _Check(simulator.time_beside_stock, ("cpu", "cuda")),
+    "gradients": _of_the_kernel(backends.gradients),
+    "stream order": _of_the_kernel(backends.stream_order, "cuda"),
+    "graph capture": _of_the_kernel(backends.graph_capture, "cuda"),
+    "synchronisation": _of_the_kernel(backends.synchronisation, "cuda"),
+    "physx_cuda link poses": _of_the_kernel(simulator.link_poses, "cuda"),
+    "physx_cpu link poses": _of_the_kernel(simulator.link_poses, "cpu"),
+    "time beside stock": _of_the_kernel(simulator.time_beside_stock, "cpu", "cuda"),
 }
 
 

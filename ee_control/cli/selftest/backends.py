@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
+from typing import Callable
 
 import torch
 from torch import Tensor
@@ -32,11 +33,28 @@ def _require(backend: str, device: torch.device) -> None:
             raise NotRun(str(reason)) from None
 
 
+def of_the_kernel(check: Callable[[torch.device], str], device: torch.device) -> str:
+    """For a check that also runs on ``torch``. Passing there says nothing about the kernel."""
+    finding = check(device)
+    try:
+        _require("fused", device)
+    except NotRun as reason:
+        raise NotRun(f"fused was not checked. {reason} Without it: {finding}") from None
+    return finding
+
+
+def default_backend(device: torch.device) -> str:
+    """By name, so that a kernel that fails cannot fall back unnoticed."""
+    try:
+        _require("fused", device)
+    except NotRun:
+        return "torch"
+    return "fused"
+
+
 def _own_controllers(device: torch.device) -> Iterator[Controller]:
-    for backend in ("fused", "torch"):
-        with suppress(NotRun):
-            _require(backend, device)
-            yield Controller(example_arm.chain(), backend, device)
+    for backend in dict.fromkeys((default_backend(device), "torch")):
+        yield Controller(example_arm.chain(), backend, device)
 
 
 def accuracy(backend: str, device: torch.device) -> str:
@@ -83,7 +101,7 @@ def stream_order(device: torch.device) -> str:
             found = controller.step(q, late.copy_(delta))
         torch.cuda.synchronize()
         names.append(_expect_same(controller, found, expected, "on a busy stream"))
-    return f"{' and '.join(names)} wait for their inputs on a busy stream"
+    return f"{' and '.join(names)}: a step waits for its inputs on a busy stream"
 
 
 def graph_capture(device: torch.device) -> str:
@@ -95,7 +113,7 @@ def graph_capture(device: torch.device) -> str:
         delta.neg_()
         graph.replay()
         names.append(_expect_same(controller, found, controller.step(q, delta), "in a graph"))
-    return f"{' and '.join(names)} replay a step on new inputs"
+    return f"{' and '.join(names)}: a captured step replays on new inputs"
 
 
 def synchronisation(device: torch.device) -> str:
@@ -105,7 +123,7 @@ def synchronisation(device: torch.device) -> str:
         with refusing_to_wait():
             found = controller.step(q, delta)
         names.append(_expect_same(controller, found[0], q[0], "than the start for a NaN"))
-    return f"{' and '.join(names)} never make the host wait"
+    return f"{' and '.join(names)}: a step never makes the host wait"
 
 
 @contextmanager

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ee_control.cli.selftest.backends import BUSY_CYCLES, refusing_to_wait
+from ee_control.cli.selftest.backends import BUSY_CYCLES, default_backend, refusing_to_wait
 from ee_control.cli.selftest.outcomes import NotRun, within
 from ee_control.cli.timing import now
 from ee_control.errors import SimulatorImportError
@@ -26,7 +26,7 @@ def _start(device: torch.device) -> Any:
         raise NotRun(str(problem)) from None
     if reason := status.reason_not_to_start(on_gpu=device.type == "cuda"):
         raise NotRun(reason)
-    plugin.configure()
+    plugin.configure(default_backend(device))
     return plugin
 
 
@@ -85,7 +85,8 @@ def time_beside_stock(device: torch.device) -> str:
     from ee_control.maniskill import stock
 
     ours, rows = _microseconds(device)
-    finding = f"agent.set_action with num_envs={rows}, median: {ours:,.0f} us"
+    finding = f"{default_backend(device)}, agent.set_action with num_envs={rows}"
+    finding += f", median: {ours:,.0f} us"
     plugin.unregister()
     try:
         with stock.with_compiled_solver():

@@ -1,13 +1,14 @@
 """The pretend device's compiler and driver. The product's CUDA source runs on the host."""
 
 import ctypes
+import itertools
 import os
 import tempfile
 from functools import cache
 from pathlib import Path
 from types import SimpleNamespace
 
-from ee_control.backends.fused import cuda
+from ee_control.backends.fused import cuda, nvrtc
 from ee_control.backends.fused.driver import Driver
 from tests.support import recording_driver
 from tests.support.pretend_cuda import streams, tensors
@@ -51,10 +52,13 @@ class _Library:
         reads, writes = ([_memory_at(x) for x in each] for each in kernel.addresses(call))
 
         def run():
+            for address in itertools.chain(*kernel.addresses(call)):
+                _memory_at(address)  # A graph may outlive what it reads.
             kernel.run_grid(blocks, threads, ctypes.byref(ctypes.c_char_p(call)))
 
         streams.with_handle(stream).queue("A kernel", reads, writes, run)
-        run()
+        if not streams.is_capturing():
+            run()
         return 0
 
 
@@ -71,7 +75,8 @@ _DRIVER = Driver(_Library())
 def install(patch):
     _folder()  # Now, since programs compile in threads that would each make one.
     compiler = SimpleNamespace(version="pretend", target_for=lambda _: "host", compile=_compile)
-    patch.setattr(cuda, "load_nvrtc", lambda: compiler)
+    for module in (cuda, nvrtc):
+        patch.setattr(module, "load_nvrtc", lambda: compiler)
     # An image is a temporary path here, and must not reach the next run through the cache.
     patch.setattr(cuda, "cached", lambda identity, build: build())
     patch.setattr(cuda, "load_driver", lambda: _DRIVER)

@@ -1,7 +1,8 @@
 """``torch.cuda`` for the pretend device: streams, synchronisation and graphs.
 
-Work is done at once. What is tracked is whether a real GPU would have had to finish it: each
-stream, and the host, has a vector clock of the work that it is ordered after.
+Work is done at once, except that a capture only notes its launches and in-place operations. What is
+tracked is whether a real GPU would have had to finish it: each stream, and the host, has a vector
+clock of the work that it is ordered after.
 """
 
 import itertools
@@ -94,6 +95,10 @@ def _synchronize(device=None):
         stream.synchronize()
 
 
+def is_capturing():
+    return _state.capturing is not None
+
+
 class _Graph:
     def replay(self):
         with torch._C.DisableTorchFunction(), torch.inference_mode():
@@ -139,7 +144,7 @@ def install(patch):
         "synchronize": _synchronize,
         "CUDAGraph": _Graph,
         "graph": _capturing,
-        "is_current_stream_capturing": lambda: _state.capturing is not None,
+        "is_current_stream_capturing": is_capturing,
         "get_sync_debug_mode": lambda: _state.sync_debug_mode,
         "set_sync_debug_mode": lambda mode: setattr(_state, "sync_debug_mode", mode),
     }.items():

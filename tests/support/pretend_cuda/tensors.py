@@ -172,15 +172,19 @@ def _operation(function, name, args, kwargs):
     if name in _MATRIX_PRODUCTS and torch.backends.cuda.matmul.allow_tf32:
         args = [_as_tf32(x) if isinstance(x, Tensor) else x for x in args]
 
-    result = function(*args, **kwargs)
+    is_in_place = name in _IN_PLACE or (name.endswith("_") and not name.endswith("__"))
+    if name == "set_":  # It changes which memory a tensor has, and no number.
+        return function(*args, **kwargs)
+    result = args[0] if is_in_place and streams.is_capturing() else function(*args, **kwargs)
     known = [_storage(x) for x in inputs]
     new = [y for y in _tensors_in(result) if not any(_storage(y) is x for x in known)]
-    is_in_place = name in _IN_PLACE or (name.endswith("_") and not name.endswith("__"))
     written = [_mark(y) for y in new if makes_on_gpu]
     written += [memory_of(x) for x in _tensors_in([args[:is_in_place], kwargs.get("out")])]
     waits = on_gpu and _waits(name, args, kwargs, on_host)
 
     def again():
+        if "empty" in name:  # An allocation is no work for the device.
+            return
         repeated = _tensors_in(function(*args, **kwargs))
         for y, value in zip(_tensors_in(result), repeated if new else ()):
             y.copy_(value)
