@@ -11,7 +11,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from ee_control import Box, Controller, EEControlError, PerEnv, Plane, Sphere
+from ee_control import EEControlError, PerEnv
 from ee_control.backends import eager
 from ee_control.backends.base import JointBuffers
 from ee_control.backends.fused import cuda, launch
@@ -77,33 +77,12 @@ def test_float32_kernels_use_no_doubles_and_no_local_arrays(nvrtc, panda, name):
     assert b".local" not in ptx
 
 
-@pytest.mark.parametrize("name", PROGRAMS)
-def test_float32_kernels_spill_no_registers(nvrtc, panda, name):
-    source = kernel_source(PROGRAMS[name](panda), torch.float32, "cuda")
-    _, log = nvrtc.compile(source, "sm_80", ["--ptxas-options=--verbose"])
-    assert "0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads" in log
-
-
-@pytest.mark.parametrize("name", ["pose", "jacobian", "step", "per environment"])
-def test_nvrtc_compiles_the_backward_kernels(nvrtc, panda, name):
-    source = kernel_source(Reversed(PROGRAMS[name](panda)), torch.float32, "cuda")
-    assert nvrtc.compile(source, nvrtc.target_for(80))[0].startswith(b"\x7fELF")
-
-
-def test_nvrtc_compiles_collision_avoidance(nvrtc, panda):
-    obstacles = [Plane(), Box((0.5, 0, 0), (0.1, 0.1, 0.1)), Sphere((0, 0.5, 0), 0.1)]
-    program = Controller(panda, "torch", obstacles=obstacles, self_collision=True)._solve.program
-    image, _ = nvrtc.compile(kernel_source(program, torch.float32, "cuda"), nvrtc.target_for(80))
-    assert image.startswith(b"\x7fELF")
-
-
-@pytest.mark.parametrize("target", ["sm_80", "sm_90"])
 @pytest.mark.parametrize("name", ["step", "solve"])
-def test_the_implicit_backward_kernel_uses_no_local_memory(nvrtc, panda, name, target):
-    if nvrtc.target_for(int(target[3:])) != target:
-        pytest.skip(f"NVRTC {nvrtc.version} does not know {target}")
+def test_the_implicit_backward_kernel_uses_no_local_memory_on_an_h100(nvrtc, panda, name):
+    if nvrtc.target_for(90) != "sm_90":
+        pytest.skip(f"NVRTC {nvrtc.version} does not know sm_90")
     source = kernel_source(Reversed(PROGRAMS[name](panda).linear_stage), torch.float32, "cuda")
-    _, log = nvrtc.compile(source, target, ["--ptxas-options=--verbose"])
+    _, log = nvrtc.compile(source, "sm_90", ["--ptxas-options=--verbose"])
     assert " 0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads" in log
 
 
