@@ -8,11 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ee_control.maniskill.control import rotation_field
+
 STEPS = 50
 _DESCEND_AT, _CLOSE_AT, _LIFT_AT = 12, 22, 26
 _HOVER_M = 0.05
 _M_PER_UNIT = 0.1
-_RAD_PER_UNIT = -0.1  # ManiSkill's rotation scale is negative.
 
 
 def pick_action(env: Any, step: int) -> Tensor:
@@ -29,7 +30,7 @@ def pick_action(env: Any, step: int) -> Tensor:
         # A cube looks the same every quarter turn, so take the nearest face.
         quarter = math.pi / 2
         turn = (_yaw(cube.q) - _yaw(hand.q) + quarter / 2) % quarter - quarter / 2
-        action[:, 5] = turn / _RAD_PER_UNIT
+        action[:, 5] = turn / rotation_field.value_in(env.agent.controller.configs["arm"])
     action[:, :3] = move / _M_PER_UNIT
     return action.clamp(-1.0, 1.0)
 

@@ -72,7 +72,7 @@ def scaled(
     if len(rotation) == 0:
         return translation
     rotation = rotation * (1.0 / xp.maximum(xp.soft_norm(rotation), 1.0))
-    # Stock's scale is negative. Every dataset and the trajectory converter rely on that sign.
+    # The scale may be negative, as in ManiSkill's releases, whose datasets rely on that sign.
     is_natural = command.rotation == "rotation_vector"
     return xp.concat(
         [translation, (xp.abs(rotation_scale) if is_natural else rotation_scale) * rotation]

@@ -27,15 +27,39 @@ from tests.support.gpu import Operations, always_on_cuda, no_synchronisation
 from tests.support.sim import TORQUE_MODES, needs_release
 
 
+def without_sapiens_copies(make, env, monkeypatch):
+    """The stand-in's are torch's operations, which would be taken for ours."""
+    for name in ("fetch_articulation_qpos", "fetch_articulation_qvel", "apply_articulation_qf"):
+        if make.path != "physx_cuda":
+            monkeypatch.setattr(env.scene.px, f"gpu_{name}", lambda: None)
+
+
+def test_only_the_later_substeps_fetch_the_joints(make_many):
+    if make_many.path == "physx_cuda":
+        pytest.skip("only the stand-in counts its waits")
+    env = make_many(IMPEDANCE)
+    waits, substeps = env.scene.px.waits, []
+
+    def substep(before=env.agent.before_simulation_step):
+        waits.clear()
+        before()
+        substeps.append([name.rpartition("_")[2] for name in waits])
+
+    env.agent.before_simulation_step = substep
+    run(env, action_for(env, 0.2), 2)
+    assert substeps == [["qf"], *[["qpos", "qvel", "qf"]] * 4] * 2
+    waits.clear()
+    env.agent.set_action(action_for(env))
+    assert waits == []
+
+
 @always_on_cuda
 @each_mode
-def test_a_substep_is_one_launch_and_nothing_waits(make_many, launches, monkeypatch, mode):
+def test_a_substep_is_one_launch_and_only_sapien_waits(make_many, launches, monkeypatch, mode):
     env = make_many(mode)
     action = action_for(env, 0.2, 0, 0.2)
     env.step(action)
-    for name in ("fetch_articulation_qpos", "fetch_articulation_qvel", "apply_articulation_qf"):
-        if make_many.path != "physx_cuda":  # The stand-in's copies are torch's operations too.
-            monkeypatch.setattr(env.scene.px, f"gpu_{name}", lambda: None)
+    without_sapiens_copies(make_many, env, monkeypatch)
     for step, count in (
         (lambda: env.agent.set_action(action), 2),
         (env.agent.before_simulation_step, 1),
@@ -50,13 +74,14 @@ def test_a_substep_is_one_launch_and_nothing_waits(make_many, launches, monkeypa
 
 
 @always_on_cuda
-def test_nothing_waits_with_a_weight_to_carry_or_on_the_torch_backend(make_many):
+def test_nothing_waits_with_a_weight_to_carry_or_on_the_torch_backend(make_many, monkeypatch):
     if make_many.path == "many on cpu":
         pytest.skip("on a CPU the torch backend looks at its values, which costs nothing")
     plugin.configure("torch", payload=0.5)
     env = make_many(IMPEDANCE)
     action = action_for(env, 0.2, 0, 0.2)
     env.step(action)
+    without_sapiens_copies(make_many, env, monkeypatch)
     with no_synchronisation():
         env.agent.set_action(action)
         env.agent.before_simulation_step()

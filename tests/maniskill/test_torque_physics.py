@@ -13,6 +13,7 @@ from mani_skill.agents.robots import Panda
 import ee_control.maniskill as plugin
 from benchmarks.support.reference import as_array, errors, split_pose
 from ee_control import EEControlError, PerEnv
+from ee_control.maniskill.simulator import inertias
 from tests.maniskill.test_mimic_joints import joint
 from tests.maniskill.torque import (
     IMPEDANCE,
@@ -177,6 +178,78 @@ def test_masses_that_change_are_read_at_the_next_reset(make):
         env.agent.before_simulation_step()
         torques.append(arm_of(env).diagnostics.torque)
     assert torch.allclose(torques[1], 1.5 * torques[0], atol=1e-3)
+
+
+def test_the_robot_is_read_once_and_no_reset_reads_it_again(make_many, monkeypatch):
+    reads = []
+    for real in (inertias.read_bodies, inertias.read_inertias):
+
+        def noting(*arguments, real=real):
+            reads.append((real.__name__, list(arguments[2]) if arguments[2:] else None))
+            return real(*arguments)
+
+        monkeypatch.setattr(inertias, real.__name__, noting)
+    env = make_many(IMPEDANCE)
+    env.step(action_for(env))
+    assert reads == [("read_bodies", None), ("read_inertias", [0, 1, 2])]
+
+    for owner, name in ((LINK, "mass"), (JOINT, "armature"), (JOINT, "stiffness")):
+        real = getattr(owner, name)
+        getter = lambda x, name=name, real=real: (reads.append(name), real.fget(x))[1]  # noqa: E731
+        monkeypatch.setattr(owner, name, property(getter, real.fset))
+    reads.clear()
+    env.cube._bodies[0].mass = 0.2
+    env.reset(seed=1)
+    env.step(action_for(env))
+    assert reads == []
+    env.agent.robot.links[5]._objs[1].mass = 3.0
+    env.step(action_for(env))
+    assert [x for x in reads if isinstance(x, tuple)] == [("read_inertias", [1])]
+
+
+LINK, JOINT = sapien.physx.PhysxArticulationLinkComponent, sapien.physx.PhysxArticulationJoint
+EDITS = {
+    "mass": lambda x: setattr(x, "mass", 9.0),
+    "set_mass": lambda x: x.set_mass(9.0),
+    "inertia": lambda x: x.set_inertia([0.5, 0.5, 0.5]),
+    "centre": lambda x: setattr(x, "cmass_local_pose", sapien.Pose([0.3, 0, 0])),
+    "armature": lambda x: x.joint.set_armature([0.5]),
+    "length": lambda x: x.joint.set_pose_in_parent(
+        sapien.Pose([0, 0, 0.1]) * x.joint.pose_in_parent
+    ),
+}
+
+
+@pytest.mark.parametrize("edit", EDITS)
+def test_an_edit_at_any_time_gives_the_torques_of_a_robot_built_so(make_many, monkeypatch, edit):
+    def change(agent):
+        EDITS[edit](agent.robot.links_map["panda_link4"]._objs[1])
+
+    def torques(env):
+        env.reset(seed=0, options={"env_idx": torch.tensor([1], device=env.device)})
+        env.agent.set_action(action_for(env, 0.5, 0.5, 0.5))
+        env.agent.before_simulation_step()
+        return arm_of(env).diagnostics.torque[1]
+
+    plugin.configure("torch")
+    edited = make_many(OSC)
+    before = torques(edited)
+    change(edited.agent)
+    monkeypatch.setattr(Panda, "_after_loading_articulation", change)
+    expected = torques(make_many(OSC))
+    assert (expected - before).abs().max() > 0.1
+    assert torch.allclose(torques(edited), expected, atol=1e-3)
+
+
+def test_gravity_that_is_turned_on_later_is_compensated(make_many):
+    env = make_many(IMPEDANCE)
+    env.step(action_for(env))
+    start = arm_of(env).ee_pos.clone()
+    for link in env.agent.robot.links:
+        link._objs[1].disable_gravity = False
+    run(env, action_for(env), 20)
+    assert (arm_of(env).diagnostics.torque.abs().amax(dim=1) > 20).tolist() == [False, True, False]
+    assert (arm_of(env).ee_pos - start).norm(dim=1).max() < 1e-3
 
 
 def test_a_payloads_weight_is_carried_though_the_links_have_none(make_one):

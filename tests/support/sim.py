@@ -1,10 +1,13 @@
 """Drive a ManiSkill environment's arm, and ask the simulator itself where the hand is."""
 
 import dataclasses
+import inspect
+import re
+import textwrap
 
 import pytest
 import torch
-from mani_skill.agents.controllers import PDEEPosController
+from mani_skill.agents.controllers import PDEEPosController, PDEEPoseController
 from mani_skill.agents.robots import Panda
 
 from benchmarks.support.reference import split_pose
@@ -45,6 +48,18 @@ def panda_with(**fields):
             return configs
 
     return Custom
+
+
+def scale_rotations_by(field, monkeypatch):
+    """Edit the one line of the installed ManiSkill that its pull request 1472 does."""
+    method = PDEEPoseController._clip_and_scale_action
+    source = textwrap.dedent(getattr(method, "source", None) or inspect.getsource(method))
+    source, count = re.subn(r"config\.rot_(lower|upper)", f"config.{field}", source)
+    assert count == 1
+    names = dict(method.__globals__)
+    exec(source, names)
+    names[method.__name__].source = source
+    monkeypatch.setattr(PDEEPoseController, method.__name__, names[method.__name__])
 
 
 def set_qpos(env, qpos):

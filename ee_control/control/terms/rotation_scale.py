@@ -1,4 +1,4 @@
-"""ManiSkill's ``rot_lower``: the radians that a normalised rotation action of 1 stands for."""
+"""The radians that a normalised rotation action of 1 stands for."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from ee_control.program.arrays import Array, Arrays, is_not_finite
 
 
 class RotationScale(Term):
-    name = "rot_lower"
+    name = "rotation_scale"
 
     @property
     def shape(self) -> Shape:

@@ -16,6 +16,7 @@ from ee_control.control.terms import RotationScale, StepScale, Term
 from ee_control.control.terms.mimic_targets import MimicTargets
 from ee_control.errors import InputError, unknown_choice
 from ee_control.maniskill import release
+from ee_control.maniskill.control import rotation_field
 from ee_control.maniskill.control.stock_values import as_field_value
 from ee_control.maniskill.simulator.joints import DTYPE
 from ee_control.program.per_env import PerEnv
@@ -26,8 +27,6 @@ _POSE_FRAMES = tuple(
     for translation in _POSITION_FRAMES
     for rotation in ("root", "body")
 )
-# 3.0.1's default. Earlier releases leave the field None, and then fail at the first step.
-_DEFAULT_ROT_LOWER = -2 * math.pi
 _SOLVER_BEFORE_B22 = {"type": "pseudo_inverse"}
 
 
@@ -48,8 +47,8 @@ class LiveFields(NamedTuple):
     use_delta: bool
     use_target: bool
     has_rotation: bool
-    rot_lower: Any
-    """What ``as_field_value`` makes of it, like ``alpha``."""
+    rotation_scale: Any
+    """What ``as_field_value`` makes of ``rot_lower``, or of ``rot_upper`` if stock uses that."""
     solver_type: str
     alpha: Any
     takes_quaternion: bool = False
@@ -58,17 +57,16 @@ class LiveFields(NamedTuple):
     @classmethod
     def of(cls, arm: Any, has_rotation: bool) -> LiveFields:
         config, rows, device = arm.config, arm.scene.num_envs, arm._placement.device
-        rot_lower = None
+        rotation_scale = None
         if has_rotation:
-            rot_lower = _DEFAULT_ROT_LOWER if config.rot_lower is None else config.rot_lower
-            rot_lower = as_field_value(rot_lower, rows, 3, device)
+            rotation_scale = as_field_value(rotation_field.value_in(config), rows, 3, device)
         solver = getattr(config, "delta_solver_config", _SOLVER_BEFORE_B22)
         return cls(
             frame_of(config),
             config.use_delta,
             config.use_target,
             has_rotation,
-            rot_lower,
+            rotation_scale,
             solver.get("type", SOLVER_TYPES[0]),
             as_field_value(solver.get("alpha", 1.0), rows, len(arm.joints), device),
             arm._takes_quaternion,
@@ -147,7 +145,7 @@ def step_program(
 
     terms: list[tuple[Term, Any]] = list(controller._robot_terms)
     if command.normalized and fields.has_rotation:
-        terms.append(RotationScale.fitted(arm, fields.rot_lower))
+        terms.append(RotationScale.fitted(arm, fields.rotation_scale))
     # Stock's one-environment solver does not read delta_solver_config.
     is_one = not isinstance(fields.alpha, PerEnv) and set(fields.alpha) == {1}
     if settings.preset == "maniskill_gpu" or (settings.preset == "accurate" and not is_one):

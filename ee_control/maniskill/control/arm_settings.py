@@ -9,7 +9,7 @@ import torch
 
 from ee_control.control.settings import Settings, parse_settings
 from ee_control.errors import InputError
-from ee_control.maniskill import release
+from ee_control.maniskill import release, usage
 from ee_control.maniskill.defaults import defaults_for
 from ee_control.maniskill.simulator.joints import DTYPE, is_readable
 
@@ -29,6 +29,7 @@ class ArmSettings:
 
     @classmethod
     def of(cls, arm: Any) -> ArmSettings:
+        usage.note_use()
         # Reconfiguring rebuilds the scene, agent and controllers, but hands on this one object.
         arms = vars(release.sim_config(arm.scene)).setdefault("_ee_control_arms", {})
         key = (arm.articulation.name, frozenset(arm.config.joint_names))

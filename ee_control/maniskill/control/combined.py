@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ee_control.control.gripper import GripperProgram
 from ee_control.maniskill import release
-from ee_control.maniskill.control import gripper, overrides, routes
+from ee_control.maniskill.control import graphs, gripper, overrides, routes
 from ee_control.maniskill.control.joint_actions import hold_bad_rows
 from ee_control.maniskill.control.subcontrollers import arms_of, torque_arms_of
 from ee_control.maniskill.control.watch import Watch
@@ -29,7 +29,11 @@ def set_action(
 ) -> Any:
     """Patches ``CombinedController.set_action``."""
     robot = _robot_of(combined)
-    if robot.watch.sees_change() or robot.stock_set_action is not stock_set_action:
+    has_changed = robot.watch.sees_change() or robot.stock_set_action is not stock_set_action
+    if robot.arms and graphs.is_capturing(robot.device):
+        graphs.refuse_unless_ready(not has_changed)
+        robot.fix_addresses()
+    elif has_changed:
         robot.prepare(stock_set_action)
     # Stock reports a wrong shape.
     if not robot.arms or getattr(action, "shape", None) != robot.action_shape:
@@ -85,7 +89,7 @@ class _Robot:
     def _find_parts(self) -> None:
         combined = self._combined
         self.arms: dict[Any, Any] = arms_of(combined)
-        self.torque_arms = torque_arms_of(combined)
+        self.torque_arms, self.device = torque_arms_of(combined), combined.scene.device
         self.action_shape = (combined.scene.num_envs, *combined.single_action_space.shape)
         self._others = {
             name: part
@@ -97,11 +101,19 @@ class _Robot:
     def others_interpolate(self) -> bool:
         return any(getattr(part.config, "interpolate", False) for part in self._others.values())
 
+    def fix_addresses(self) -> None:
+        """For a CUDA graph. The arms see to their own."""
+        for part in self._others.values():
+            names = ["_target_qpos"] if hasattr(part, "_target_qpos") else []
+            graphs.fix_addresses(part, names, self._grippers)
+
     def prepare(self, stock_set_action: StockStep) -> None:
         """Decide, for the robot as it is now, whether kernels may stand in for stock's code."""
         combined = self._combined
         self.watch.expire()
         self._find_parts()
+        for part in self._others.values():
+            graphs.warn_if_outdated(part)
         self._grippers: list[gripper.GripperStep] | None = None
         watched: list[Any] = [(combined, ("controllers", "action_mapping"))]
         if len(self.arms) == 1:

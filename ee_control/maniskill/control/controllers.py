@@ -23,7 +23,14 @@ from ee_control.control.command import Command
 from ee_control.control.fitting import fitted_chain
 from ee_control.control.step import StepProgram
 from ee_control.maniskill import release
-from ee_control.maniskill.control import action_spaces, differing_robots, own_goals, poses, routes
+from ee_control.maniskill.control import (
+    action_spaces,
+    differing_robots,
+    graphs,
+    own_goals,
+    poses,
+    routes,
+)
 from ee_control.maniskill.control.actions import LiveFields, frame_of, step_program
 from ee_control.maniskill.control.arm_settings import ArmSettings, check_per_env
 from ee_control.maniskill.control.collisions import Collisions
@@ -112,6 +119,7 @@ class EEPosController(ConfigurableController):
     def _prepare(self) -> None:
         """Choose the route and the kernel for the controller as it is now."""
         self._watch.expire()  # So that the next step does not run on what an error leaves here.
+        graphs.warn_if_outdated(self)
         fitted_chain(self._chain, self._settings)
         if self._what_was_read != self._what_to_read():
             self._use_robots(self._read_robots())
@@ -147,7 +155,10 @@ class EEPosController(ConfigurableController):
 
         docs/actions.md gives its frames and units in each mode.
         """
-        if self._watch.sees_change():
+        if graphs.is_capturing(self._placement.device):
+            graphs.refuse_unless_ready(self._kernel is not None and not self._watch.sees_change())
+            graphs.fix_addresses(self, self._carried(), self._kernel)
+        elif self._watch.sees_change():
             self._prepare()
         action = as_rows("The action", action, self._action_shape, self._placement.device)
         if self._route.name == "kernel":
@@ -166,6 +177,9 @@ class EEPosController(ConfigurableController):
         else:
             outputs = kernel(command, *self._state_inputs())
         self._outputs, self._from_outputs, self._step = outputs, {}, 0
+        if graphs.was_captured(self):
+            for name in self._carried():
+                setattr(self, name, getattr(self, name))  # From the outputs to the fixed address.
         if self._drives:
             return
         if self.config.interpolate:

@@ -18,6 +18,7 @@ from torch import Tensor
 from ee_control.backends.torch_arrays import arrays_on
 from ee_control.control.command import Command, pose_target, scaled
 from ee_control.control.settings import Settings
+from ee_control.maniskill.control import rotation_field
 from ee_control.maniskill.control.actions import LiveFields
 from ee_control.maniskill.control.overrides import stock_class
 from ee_control.mechanics import forward_kinematics
@@ -55,7 +56,7 @@ class _Check:
         self._hand, self._last_goal = self._poses(), self._poses()
         self._low = -0.05 - 0.1 * self._random(self._command.width).abs().float()
         self._high = 0.05 + 0.1 * self._random(self._command.width).abs().float()
-        self._rot_lower = -0.05 - 0.1 * self._random(3).abs().float()
+        self._rotation_scale = -0.05 - 0.1 * self._random(3).abs().float()
         self._solution = self._random(_ROWS, len(arm.joints)).float()
         self._driven: list[Tensor] = []
         self._stock = self._stand_in(arm)
@@ -79,7 +80,7 @@ class _Check:
         config = copy.copy(arm.config)
         config.frame, config.interpolate = self._fields.frame, False
         if self._fields.has_rotation:
-            config.rot_lower = self._rot_lower
+            setattr(config, rotation_field.in_use(), self._rotation_scale)
 
         def compute_ik(*_: Any, **__: Any) -> Tensor:
             return self._solution
@@ -111,7 +112,7 @@ class _Check:
 
     def scales_alike(self) -> bool:
         action = self._actions()
-        ours = _scaled(self._command, self._rot_lower[None], action, [self._low, self._high])
+        ours = _scaled(self._command, self._rotation_scale[None], action, [self._low, self._high])
         size = ours.abs().amax(dim=0).clamp(min=1e-9)
         return _is_close(self._stock._preprocess_action(action).cpu() / size, ours / size)
 
@@ -122,17 +123,17 @@ class _Check:
 
 
 def is_kernels_goal(
-    arm: Any, action: Tensor, rot_lower: Tensor, start: Tensor, goal: Tensor
+    arm: Any, action: Tensor, rotation_scale: Tensor, start: Tensor, goal: Tensor
 ) -> bool:
     """Whether the kernel would aim each row's finite ``action`` from ``start`` at ``goal``."""
     bounds = [arm.action_space_low, arm.action_space_high] if arm._command.normalized else []
-    ours = _goal(arm._command, _scaled(arm._command, rot_lower, action, bounds), start)
+    ours = _goal(arm._command, _scaled(arm._command, rotation_scale, action, bounds), start)
     is_good = action.isfinite().all(dim=1).cpu()
     return _is_same_pose(goal.cpu()[is_good], ours[is_good])
 
 
-def _scaled(command: Command, rot_lower: Tensor, rows: Tensor, bounds: list[Tensor]) -> Tensor:
-    columns = [_as_columns(x) for x in (rot_lower, rows, *(bound[None] for bound in bounds))]
+def _scaled(command: Command, rotation_scale: Tensor, rows: Tensor, bounds: list[Tensor]) -> Tensor:
+    columns = [_as_columns(x) for x in (rotation_scale, rows, *(bound[None] for bound in bounds))]
     moves: Tensor = scaled(_XP, command, *columns).T
     return moves
 

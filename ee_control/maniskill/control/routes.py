@@ -18,6 +18,7 @@ from mani_skill.utils import gym_utils
 from ee_control.control.settings import Settings
 from ee_control.errors import InputError
 from ee_control.maniskill import release
+from ee_control.maniskill.control import rotation_field
 from ee_control.maniskill.control.actions import LiveFields
 from ee_control.maniskill.control.goal_check import method_that_differs
 from ee_control.maniskill.control.overrides import overridden, stock_class
@@ -33,7 +34,7 @@ _MEASUREMENTS = ("ee_pose", "ee_pose_at_base", "qpos")
 _LAYOUT = ("ee_link", "root_link", "joints", "active_joint_indices", "articulation")
 _CONFIG_FIELDS = (
     *("frame", "use_delta", "use_target"),
-    *("rot_lower", "interpolate", "delta_solver_config"),
+    *(*rotation_field.DEFAULTS, "interpolate", "delta_solver_config"),
 )
 SOLVER_STATE = ("__dict__", "qmask._version")
 """What shows that stock's ``Kinematics`` has been edited."""
@@ -138,7 +139,7 @@ class Router:
         reads_bounds = route.name == "kernel" and arm._normalize_action
         read_in_place = [
             arm._fields.alpha,
-            arm._fields.rot_lower,
+            arm._fields.rotation_scale,
             *arm._settings.per_env().values(),
         ]
         return Watch(
@@ -168,8 +169,9 @@ def unreadable_scales(arm: Any, fields: LiveFields) -> tuple[str, ...]:
         for name in BOUNDS
         if not is_readable(getattr(arm, name, None), (width,), arm._placement.device)
     ]
-    if fields.has_rotation and fields.rot_lower is None:
-        reasons.append("rot_lower is not float32, or does not broadcast to (num_envs, 3)")
+    if fields.has_rotation and fields.rotation_scale is None:
+        name = rotation_field.in_use()
+        reasons.append(f"{name} is not float32, or does not broadcast to (num_envs, 3)")
     return tuple(reasons)
 
 

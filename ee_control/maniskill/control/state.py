@@ -13,6 +13,7 @@ from torch import Tensor
 from ee_control.backends.base import Outputs
 from ee_control.controller import solution_from
 from ee_control.maniskill import release
+from ee_control.maniskill.control import graphs
 from ee_control.maniskill.control.overrides import overridden, stock_class
 from ee_control.maniskill.control.resetting import resetting
 from ee_control.maniskill.simulator.joints import DTYPE, as_rows
@@ -34,7 +35,10 @@ class _FromOutputs:
         made = controller._from_outputs
         if self not in made:
             outputs = controller._outputs
-            made[self] = None if outputs is None else self._make(controller, outputs)
+            value = None if outputs is None else self._make(controller, outputs)
+            if graphs.was_captured(controller):  # A replay changes the outputs unseen.
+                return value
+            made[self] = value
         return made[self]
 
     def __set__(self, controller: Any, value: Any) -> None:
@@ -87,7 +91,7 @@ class StatefulController(PDEEPosController):
         """What is observed."""
         if self._is_patched("get_state"):
             return dict(super().get_state())
-        return {"target_pose": self._last_goal()} if self.config.use_target else {}
+        return {"target_pose": self._last_goal().clone()} if self.config.use_target else {}
 
     def _saved_state(self) -> dict[str, Tensor]:
         """What an environment's ``get_state_dict`` holds."""
@@ -126,6 +130,12 @@ class StatefulController(PDEEPosController):
             return torch.as_tensor(self._is_zero)
         shape = (self.scene.num_envs, 4 * len(self._tip_links))
         return torch.zeros(shape, dtype=DTYPE, device=self._placement.device)
+
+    def _carried(self) -> list[str]:
+        """The attributes that a step hands on, to the next one or to an observation."""
+        command = self._program.command
+        goal = ["_target_pose"] * (command.from_last_goal or command.latches_goal)
+        return ["_target_qpos", *goal, *["_is_zero"] * command.latches_goal]
 
     def _state_inputs(self) -> list[Tensor]:
         """What the program takes after the action."""

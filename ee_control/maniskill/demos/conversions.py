@@ -240,19 +240,19 @@ class ArmState:
             return self._inverse_of_command(goal)
         if not routes.unreadable_scales(arm, arm._fields):
             found = self._inverse_of_command(goal)
-            given = (found.action, self._rot_lower(), self._origin().flatten(-2))
-            action, rot_lower, start = (_as_rows(x, found.saturated.shape) for x in given)
+            given = (found.action, self._rotation_scale(), self._origin().flatten(-2))
+            action, rotation_scale, start = (_as_rows(x, found.saturated.shape) for x in given)
             own_goal = own_goals.goals_of_any_rows(arm, action, start)
-            if goal_check.is_kernels_goal(arm, action, rot_lower, start, own_goal):
+            if goal_check.is_kernels_goal(arm, action, rotation_scale, start, own_goal):
                 return found
         raise InputError(
             f"ee_control cannot tell which action gives a goal on the route {self._route}."
         )
 
-    def _rot_lower(self) -> Tensor:
+    def _rotation_scale(self) -> Tensor:
         """``(3,)`` or ``(num_envs, 3)``, and ``(0,)`` where an action has no rotation to scale."""
         is_scaled = self.command.normalized and self.command.width == 6
-        value = self._as_tensor(self.controller._fields.rot_lower if is_scaled else ())
+        value = self._as_tensor(self.controller._fields.rotation_scale if is_scaled else ())
         return value.expand(*value.shape[:-1], 3) if is_scaled else value
 
     def _inverse_of_command(self, goal: Tensor) -> ArmAction:
@@ -278,7 +278,7 @@ class ArmState:
             return ArmAction(move.to(DTYPE), ~move.isfinite().all(dim=-1))
 
         low, high = (self._per_tip(getattr(arm, name))[:, :3].double() for name in routes.BOUNDS)
-        per_turn = self._rot_lower().double()[..., None, :]
+        per_turn = self._rotation_scale().double()[..., None, :]
         per_turn = per_turn.expand(*per_turn.shape[:-2], self.tips, -1)
         per_metre = (0.5 * (high - low)).expand(*per_turn.shape[:-1], 3)
         scale = torch.cat([per_metre, per_turn.abs() if as_vector else per_turn], dim=-1)

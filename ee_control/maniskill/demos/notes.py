@@ -11,6 +11,7 @@ from ee_control.backends.versions import installed_version
 from ee_control.control.collision.settings import as_json
 from ee_control.control.settings import Settings
 from ee_control.maniskill import defaults
+from ee_control.maniskill.control import rotation_field
 from ee_control.maniskill.control.controllers import EEPosController
 from ee_control.maniskill.control.subcontrollers import OUR_ARMS, beside_our_arms
 from ee_control.program.per_env import PerEnv
@@ -38,7 +39,10 @@ def of_episodes(env: Any, env_indices: Iterable[int]) -> dict[int, dict[str, Any
         own = arm._arm_settings.own()
         if isinstance(arm, EEPosController):
             arm._current_route()
-            stocks = {"alpha": arm._fields.alpha, "rot_lower": arm._fields.rot_lower}
+            stocks = {
+                "alpha": arm._fields.alpha,
+                rotation_field.in_use(): arm._fields.rotation_scale,
+            }
             own.update({k: x for k, x in stocks.items() if isinstance(x, PerEnv)})
         for index, note in found.items() if own else ():
             arms = note if robot is None else note.setdefault(robot, {})

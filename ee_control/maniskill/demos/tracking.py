@@ -61,7 +61,7 @@ def most_travel_per_step(arm: ArmState) -> Tensor:
     low, high = (arm._per_tip(getattr(controller, name))[..., :3] for name in routes.BOUNDS)
     most[..., 0] = torch.minimum(-low, high).amin(dim=-1)
     if arm.command.width > 3:
-        most[..., 1] = arm._rot_lower().abs().amin(dim=-1, keepdim=True)
+        most[..., 1] = arm._rotation_scale().abs().amin(dim=-1, keepdim=True)
     if not arm.command.from_last_goal:  # Each action must then hold the whole lead.
         most = most / _lead(controller, most).amax(dim=-1)[:, None, None]
     # A range that forbids some direction says nothing about the speed in the others.

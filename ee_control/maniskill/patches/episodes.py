@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from ee_control.errors import InputError
+from ee_control.maniskill.control import graphs
 from ee_control.maniskill.control.resetting import RESETTING, mask_of, resetting
 from ee_control.maniskill.control.subcontrollers import OUR_ARMS, arms_of, beside_our_arms
 from ee_control.maniskill.patches.patch import argument
@@ -58,8 +59,7 @@ def reset_subcontrollers(stock: Any, controller: Any, *args: Any, **kwargs: Any)
 
 
 def _state_of(part: Any) -> dict[str, Any]:
-    state: dict[str, Any] = part._saved_state() if isinstance(part, OUR_ARMS) else part.get_state()
-    return state
+    return graphs.copied(part._saved_state() if isinstance(part, OUR_ARMS) else part.get_state())
 
 
 def get_state_dict(stock: Any, env: Any, *args: Any, **kwargs: Any) -> Any:
@@ -74,7 +74,7 @@ def get_state_dict(stock: Any, env: Any, *args: Any, **kwargs: Any) -> Any:
 def get_agent_state(stock: Any, agent: Any, *args: Any, **kwargs: Any) -> Any:
     state = stock(agent, *args, **kwargs)
     for name, arm in arms_of(agent.controller).items():
-        if own := arm._saved_state():
+        if own := _state_of(arm):
             state["controller"].update(own if name is None else {name: own})
     return state
 

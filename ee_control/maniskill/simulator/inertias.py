@@ -23,8 +23,8 @@ class SimulatedBodies(NamedTuple):
     """Each one once. They differ only in their frames."""
     of_env: tuple[int, ...]
     """Each environment's place in ``skeletons``."""
-    inertias: Floats
-    """``(num_envs, B, COLUMNS)``, as ``inertia_table`` gives them."""
+    bodies: tuple[Multibody, ...]
+    """Of each environment."""
 
 
 def read_bodies(robot: Any, arm: Chain) -> SimulatedBodies:
@@ -34,13 +34,22 @@ def read_bodies(robot: Any, arm: Chain) -> SimulatedBodies:
     chain = with_joints(arm, {**limits, **dict.fromkeys(riding, (-np.inf, np.inf))})
     found, of_env = articulation.for_each_robot(robot, lambda x: multibody.assemble(x, chain, {}))
 
-    table = np.empty((len(of_env), len(found[0].joint_names), multibody.COLUMNS))
-    for index, bodies in enumerate(found):
-        envs = np.flatnonzero(np.equal(of_env, index)).tolist()
-        table[envs] = _inertias(robot, bodies, envs)
     skeletons: dict[Skeleton, int] = {}
     places = [skeletons.setdefault(bodies.skeleton, len(skeletons)) for bodies in found]
-    return SimulatedBodies(chain, tuple(skeletons), tuple(places[i] for i in of_env), table)
+    return SimulatedBodies(
+        chain, tuple(skeletons), tuple(places[i] for i in of_env), tuple(found[i] for i in of_env)
+    )
+
+
+def read_inertias(robot: Any, bodies: Sequence[Multibody], envs: Sequence[int]) -> Floats:
+    """``(len(envs), B, COLUMNS)``, as ``inertia_table`` gives them. ``bodies`` is of all."""
+    table = np.empty((len(envs), len(bodies[0].joint_names), multibody.COLUMNS))
+    alike: dict[int, list[int]] = {}
+    for row, env in enumerate(envs):
+        alike.setdefault(id(bodies[env]), []).append(row)
+    for rows in alike.values():
+        table[rows] = _inertias(robot, bodies[envs[rows[0]]], [envs[row] for row in rows])
+    return table
 
 
 def _inertias(robot: Any, bodies: Multibody, envs: Sequence[int]) -> Floats:
@@ -64,15 +73,6 @@ def _inertias(robot: Any, bodies: Multibody, envs: Sequence[int]) -> Floats:
             )
         table[:, body, multibody.HAS_WEIGHT] = own
     return table
-
-
-def fingerprint(robot: Any) -> list[Any]:
-    """Changes with the masses, and is much quicker to read than the bodies."""
-    found: list[Any] = [x.armature.tobytes() for joint in robot.active_joints for x in joint._objs]
-    for own in (x for link in robot.links for x in link._objs):
-        arrays = own.inertia, own.cmass_local_pose.p, own.cmass_local_pose.q
-        found.append((own.mass, own.disable_gravity, *(x.tobytes() for x in arrays)))
-    return found
 
 
 def _copies(part: Any, envs: Sequence[int]) -> list[Any]:

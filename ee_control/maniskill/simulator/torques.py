@@ -50,8 +50,15 @@ class TorqueKernel(NamedTuple):
         return gathering
 
 
+def fetch_joints(robot: Any) -> None:
+    """ManiSkill does so only after the last substep. Each fetch makes the host wait."""
+    if release.is_gpu_sim(robot.scene):
+        robot.scene.px.gpu_fetch_articulation_qpos()
+        robot.scene.px.gpu_fetch_articulation_qvel()
+
+
 def connect(kernel: TorqueKernel, robot: Any) -> Kernel:
-    """A kernel that reads the joints as they are now, and whose torques act in the next substep."""
+    """A kernel that reads the joints as last fetched, and whose torques act in the next substep."""
     if release.is_gpu_sim(robot.scene):
         return _on_gpu_buffers(kernel, robot)
     with outside_transforms():
@@ -76,9 +83,6 @@ def _on_gpu_buffers(kernel: TorqueKernel, robot: Any) -> Kernel:
 
     def connected(*inputs: Tensor) -> Outputs:
         nonlocal bound, bound_to, bound_rows
-        # ManiSkill fetches only after the last substep, and applies forces only on a reset.
-        px.gpu_fetch_articulation_qpos()
-        px.gpu_fetch_articulation_qvel()
         # Each ``gpu_init`` frees the buffers and makes new ones.
         arrays = px.cuda_articulation_qpos, px.cuda_articulation_qvel, px.cuda_articulation_qf
         addresses = list(map(address_of, arrays))
@@ -89,7 +93,7 @@ def _on_gpu_buffers(kernel: TorqueKernel, robot: Any) -> Kernel:
             bound = streams.ordered(on_buffers, px, rows.device)
             bound_to, bound_rows = addresses, robot._data_index
         outputs = bound(*inputs)
-        px.gpu_apply_articulation_qf()
+        px.gpu_apply_articulation_qf()  # ManiSkill applies forces only on a reset.
         return outputs
 
     return connected
@@ -102,9 +106,9 @@ class ReleasedDrives:
         self._robot, self._joints, self._columns = robot, joints, columns
         self._saved: dict[Any, tuple[Any, ...]] = {}
 
-    def release(self) -> None:
+    def release(self, envs: Sequence[int]) -> None:
         """May be called again, as a task may set new gains for each episode."""
-        for own in (x for joint in self._joints for x in joint._objs):
+        for own in (joint._objs[env] for joint in self._joints for env in envs):
             if own.stiffness or own.damping:
                 self._saved[own] = own.stiffness, own.damping, own.force_limit, own.drive_mode
                 own.set_drive_properties(0.0, 0.0, own.force_limit, own.drive_mode)

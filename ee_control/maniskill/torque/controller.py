@@ -23,14 +23,12 @@ from ee_control.control.torque.fitting import limited_gains_message
 from ee_control.control.torque.step import FLAGS
 from ee_control.impedance import TorqueSolution
 from ee_control.maniskill import release
-from ee_control.maniskill.control import routes
+from ee_control.maniskill.control import graphs, routes
 from ee_control.maniskill.control.arm_settings import ArmSettings
-from ee_control.maniskill.control.resetting import RESETTING
 from ee_control.maniskill.control.tools import Tools, retooled
 from ee_control.maniskill.control.watch import Watch
-from ee_control.maniskill.simulator import inertias, streams
+from ee_control.maniskill.simulator import edits, inertias, streams, torques
 from ee_control.maniskill.simulator.joints import DTYPE, as_rows
-from ee_control.maniskill.simulator.torques import ReleasedDrives
 from ee_control.maniskill.torque.kernels import Kernels, SimulatedArm
 from ee_control.maniskill.torque.state import StatefulTorqueController
 from ee_control.mechanics import rotations
@@ -52,17 +50,16 @@ class TorqueController(StatefulTorqueController):
         super().__init__(*args, **kwargs)
         self._placement, self._arm_settings = Placement(self.device, DTYPE), ArmSettings.of(self)
         self._compiled: dict[Any, Any] = {}
-        self._drives: ReleasedDrives | None = None
+        self._drives: torques.ReleasedDrives | None = None
         self._substeps: deque[Outputs] = deque(maxlen=self._sim_steps)
-        self._substep, self._has_warned = 0, False
+        self._substep, self._has_warned, self._are_joints_fetched = 0, False, False
+        # A task builds its scene after the controller, and may change the robot then or later.
+        self._edits = edits.follow(self.articulation)
         self._read_robot()
         chain = self._robot.arm.chain
         self.ee_link, self.root_link = (
             self.articulation.links_map[x] for x in (chain.tip, chain.base)
         )
-        # A task builds its scene after the controller, and may change the robot then.
-        self._is_robot_stale = True
-        self._masses: list[Any] | None = None
 
     def _initialize_action_space(self) -> None:
         config = self.config
@@ -82,6 +79,8 @@ class TorqueController(StatefulTorqueController):
     def _read_robot(self) -> None:
         device = self._placement.device
         self._robot = SimulatedArm(self.articulation, self.config, self._settings, device)
+        # Not yet, as ManiSkill turns the links' gravity off after it has built a controller.
+        self._edits[edits.MASSES] = set(range(self.scene.num_envs))
         with outside_transforms():
             self._gravity_in_world = torch.tensor(
                 inertias.gravity_in_world(self.scene), device=device
@@ -91,6 +90,7 @@ class TorqueController(StatefulTorqueController):
     def _prepare(self) -> None:
         self._watch = Watch([])
         self._watch.expire()  # So that nothing runs on what an error leaves here.
+        graphs.warn_if_outdated(self)
         self._kernels = Kernels(self, self._robot, self._compiled)
         self.backend, self._is_unchecked = self._kernels.backend, True
         tool, per_env = self._settings.of_terms.get("tool_offset"), self._settings.per_env()
@@ -101,17 +101,27 @@ class TorqueController(StatefulTorqueController):
         )
 
     def _current_kernels(self) -> Kernels:
+        if self._edits:
+            self._follow_edits()
         if self._watch.sees_change():
             self._prepare()
         return self._kernels
 
+    def _follow_edits(self) -> None:
+        """Each is forgotten only afterwards, so one that raises does so at every step."""
+        if edits.JOINTS in self._edits:
+            self._read_robot()
+        if edits.MASSES in self._edits:
+            had_weight = self._robot.has_weight
+            self._robot.read_masses(sorted(self._edits[edits.MASSES]))
+            self._is_unchecked = True
+            if self._robot.has_weight != had_weight:
+                self._prepare()
+        if self._drives is not None and edits.DRIVES in self._edits:
+            self._drives.release(sorted(self._edits[edits.DRIVES]))
+        self._edits.clear()
+
     def _kernels_to_step(self) -> Kernels:
-        if self._is_robot_stale:
-            if (masses := inertias.fingerprint(self.articulation)) != self._masses:
-                self._read_robot()
-            if self._drives is not None:
-                self._drives.release()
-            self._masses, self._is_robot_stale = masses, False
         kernels = self._current_kernels()
         if self._is_unchecked:
             self._is_unchecked = False
@@ -130,15 +140,18 @@ class TorqueController(StatefulTorqueController):
         if self._memory is not None and "tool_offset" in settings:
             # The same pose of the arm, or the goal would pull the new tool to the old one.
             goal = retooled(self._target_pose, old_tools, self._tools.in_tips()).raw_pose
-            self._memory, self._commanded = self._memory._replace(goal_pose=goal), None
+            self._remember(self._memory._replace(goal_pose=goal))
         if self._memory is not None and settings.keys() & {"stiffness", "damping_ratio"}:
             self._check_gains()
 
     def set_drive_property(self) -> None:
         """Switch the arm's drives off. Leaving the mode switches them on again."""
         if self._drives is None:
-            self._drives = ReleasedDrives(self.articulation, self.joints, self.active_joint_indices)
-        self._drives.release()
+            self._drives = torques.ReleasedDrives(
+                self.articulation, self.joints, self.active_joint_indices
+            )
+        self._drives.release(range(self.scene.num_envs))
+        self._edits.pop(edits.DRIVES, None)
         for joint, friction in zip(
             self.joints, np.broadcast_to(self.config.friction, len(self.joints))
         ):
@@ -146,7 +159,7 @@ class TorqueController(StatefulTorqueController):
 
     def _enter_mode(self) -> None:
         self.set_drive_property()
-        self._is_robot_stale, self._substep = True, 0
+        self._substep, self._are_joints_fetched = 0, False
         self._substeps.clear()
 
     def _leave_mode(self) -> None:
@@ -157,15 +170,16 @@ class TorqueController(StatefulTorqueController):
     def reset(self) -> None:
         self._warn_if(self._substeps and not self._has_warned and self._was_limited())
         super().reset()
-        # Reading thousands of robots is too slow for a partial reset, which may come at each step.
-        if self.scene.num_envs == 1 or getattr(self.scene, RESETTING, None) is None:
-            self._is_robot_stale = True
         self._turn_gravity()
 
     def set_action(self, action: Any) -> None:
         """Set the goal for a ``(num_envs, 6)`` action: a translation, then a rotation vector."""
         shape, device = (self.scene.num_envs, 6), self._placement.device
         action = as_rows("The action", action, shape, device)
+        if graphs.is_capturing(device):
+            has_changed = self._edits or self._is_unchecked or self._watch.sees_change()
+            graphs.refuse_unless_ready(not has_changed)
+            graphs.fix_addresses(self, ("_memory", "_commanded"), self._kernels)
         kernels, memory = self._kernels_to_step(), self._remembered()
         bounds = (
             as_rows(x, _expanded(getattr(self, x), shape), shape, device) for x in routes.BOUNDS
@@ -177,23 +191,27 @@ class TorqueController(StatefulTorqueController):
         if self._substeps and not (self._has_warned or release.is_gpu_sim(self.scene)):
             self._warn_if(self._was_limited())
         self._substeps.clear()
-        self._substep = 0
+        # ManiSkill has fetched them after its last substep, for the observation and for this.
+        self._substep, self._are_joints_fetched = 0, True
 
     def before_simulation_step(self) -> None:
         kernels, memory = self._kernels_to_step(), self._remembered()
-        if self._commanded is None:  # No action has come since a state was restored.
+        if self._is_gravity_stale:
             self._turn_gravity()
-        pose = memory.goal_pose if self._commanded is None else self._commanded
+        if not self._are_joints_fetched:
+            torques.fetch_joints(self.articulation)
+        self._are_joints_fetched = False
         # Between control steps anything may move the joints. robosuite's law takes qvel as it is.
         is_continued = self._substep > 0 and self.config.law != "osc"
         q_before = self._substeps[-1]["q_measured"] if is_continued else kernels.unknown_q
-        outputs = kernels.substep(pose, memory.posture, memory.velocity_bias, q_before)
+        outputs = kernels.substep(self._commanded, memory.posture, memory.velocity_bias, q_before)
         self._memory = memory._replace(velocity_bias=outputs["velocity_bias"])
         self._substeps.append(outputs)
         self._substep = (self._substep + 1) % self._sim_steps
 
     def _turn_gravity(self) -> None:
         """Into the axes of the base, which a reset or a mobile robot may turn."""
+        self._is_gravity_stale = False
         if (in_base := self._kernels.gravity_in_base) is not None:
             # ManiSkill's own functions copy a constant to the GPU, and so wait for it.
             xp = arrays_on(self._placement.device, DTYPE)

@@ -43,7 +43,7 @@ _UNUSED = (
 
 
 class SimulatedArm:
-    """What the kernels need of the robot in every environment."""
+    """What the kernels need of the robot in every environment, once ``read_masses`` has run."""
 
     def __init__(self, robot: Any, config: Any, settings: Settings, device: torch.device) -> None:
         self._robots = robots = controlled_robots(robot, config, settings.tips)
@@ -55,9 +55,10 @@ class SimulatedArm:
                 "the simulator's tendons do not pass forces on as a gear does. Use a pd_ee_* mode."
             )
         driven = config.joint_names
-        chain, skeletons, of_env, table = inertias.read_bodies(robot, robots.chains[0])
+        chain, skeletons, of_env, self._bodies = inertias.read_bodies(robot, robots.chains[0])
+        self._robot = robot
+        self._table = np.zeros((len(of_env), len(self._bodies[0].joint_names), multibody.COLUMNS))
         self.arm, self.skeleton = Arm(chain, len(driven)), skeletons[0]
-        self.has_weight = bool(table[..., multibody.HAS_WEIGHT].any())
         active = [joint.name for joint in robot.active_joints]
         self.columns = tuple(map(active.index, chain.joint_names))
 
@@ -70,7 +71,7 @@ class SimulatedArm:
         if len(skeletons) > 1:
             frames = np.array([x.frames for x in skeletons])[list(of_env), :, :3]
             self.geometry.append(per_env(terms.BodyFrames, frames.reshape(len(of_env), -1, 12)))
-        self.dynamics: FittedTerms = [per_env(terms.BodyInertias, table)]
+        self.dynamics: FittedTerms = [per_env(terms.BodyInertias, self._table)]
 
         stated = urdf_max_efforts(config.urdf_path) if config.urdf_path else {}
         efforts = np.minimum(config.force_limit, [stated.get(name, np.inf) for name in driven])
@@ -78,6 +79,16 @@ class SimulatedArm:
 
         differing = differing_robots.terms_for(robots, self.arm, device)
         self.dynamics += [pair for pair in differing if isinstance(pair[0], JointLimits)]
+
+    @property
+    def has_weight(self) -> bool:
+        return bool(self._table[..., multibody.HAS_WEIGHT].any())
+
+    def read_masses(self, envs: list[int]) -> None:
+        """For these environments, into the tensor that the kernels read."""
+        self._table[envs] = rows = inertias.read_inertias(self._robot, self._bodies, envs)
+        in_kernels = self.dynamics[0][1].tensor
+        in_kernels[envs] = in_kernels.new_tensor(rows)
 
     def check(self, settings: Settings) -> None:
         differing_robots.check_settings(self._robots, self.arm, settings)

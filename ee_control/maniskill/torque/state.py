@@ -9,13 +9,14 @@ import torch
 from mani_skill.agents.controllers.base_controller import BaseController
 from torch import Tensor
 
+from ee_control.maniskill.control import graphs
 from ee_control.maniskill.control.resetting import resetting
 from ee_control.maniskill.simulator.joints import DTYPE, as_rows
 from ee_control.maniskill.torque.kernels import Kernels, SimulatedArm
 
 
 class Memory(NamedTuple):
-    """Each has one row for each environment, and is replaced rather than written into."""
+    """Each has one row for each environment."""
 
     goal_pose: Tensor
     """``(num_envs, 7)`` in the base frame."""
@@ -32,8 +33,10 @@ class StatefulTorqueController(BaseController):
 
     _robot: SimulatedArm
     _memory: Memory | None = None
-    _commanded: Tensor | None = None
-    """The goal, but NaN where the last action was bad. None if the goal was set otherwise."""
+    _commanded: Tensor
+    """The goal, but NaN where the last action was bad."""
+    _is_gravity_stale = True
+    """Whether a state was restored, which may have turned the base, and no action has come."""
     _restored_in_reset: Tensor | None = None
 
     def _current_kernels(self) -> Kernels:
@@ -41,7 +44,12 @@ class StatefulTorqueController(BaseController):
 
     def _remembered(self) -> Memory:
         if self._memory is None:
-            self._memory = self._as_at_rest()
+            return self._remember(self._as_at_rest())
+        return self._memory
+
+    def _remember(self, memory: Memory) -> Memory:
+        self._memory, self._commanded = memory, memory.goal_pose.clone()
+        self._is_gravity_stale = True
         return self._memory
 
     def _as_at_rest(self) -> Memory:
@@ -61,12 +69,14 @@ class StatefulTorqueController(BaseController):
         """Put the goal at the hand and the posture at the joints, where ``mask`` is set."""
         fresh, kept, rows = self._as_at_rest(), self._remembered(), mask[:, None]
         self._memory = Memory(*(torch.where(rows, *pair) for pair in zip(fresh, kept)))
-        if self._commanded is not None:
-            self._commanded = torch.where(rows, fresh.goal_pose, self._commanded)
+        self._commanded = torch.where(rows, fresh.goal_pose, self._commanded)
 
     def _unlatch_goal(self) -> None:
         """Both restart wherever the arm is when they are next needed."""
-        self._memory = self._commanded = None
+        if graphs.was_captured(self):  # A replay would not ask.
+            self._remember(self._as_at_rest())
+        else:
+            self._memory = None
 
     def _saved_state(self) -> dict[str, Tensor]:
         """What an environment's ``get_state_dict`` holds. None of it is observed."""
@@ -80,4 +90,4 @@ class StatefulTorqueController(BaseController):
         for name, width in zip(Memory._fields, (7, 4, joints, joints)):
             given = torch.as_tensor(state[name], dtype=DTYPE, device=device).detach().clone()
             rows.append(as_rows(name, given, (self.scene.num_envs, width), device))
-        self._memory, self._commanded = Memory(*rows), None
+        self._remember(Memory(*rows))
