@@ -19,8 +19,7 @@ from benchmarks.support.reference import as_array, join_pose
 from benchmarks.workloads import NEAR_REST, Commands, uniform_actions
 
 DELTA, TARGET, JOINT = "pd_ee_delta_pose", "pd_ee_target_delta_pose", "pd_joint_delta_pos"
-_MOST_CPU_SCENES = 256  # 1024 abort the process.
-_SCALE = np.array([0.1] * 3 + [-0.1] * 3)  # ManiSkill multiplies rotations by rot_lower.
+_MOST_CPU_SCENES = 256  # More take long to build, and 900 is the limit of a CPU batch.
 _TRY_PHYSX_CUDA = """
 import gymnasium, ee_control.maniskill
 ee_control.maniskill.allow_missing_vulkan()
@@ -77,7 +76,11 @@ class Simulation:
     start. In another workload it repeats the row's command, from the row's state."""
 
     def __init__(self, env, plugin, robot, physics, workload):
+        from ee_control.maniskill.control import rotation_field
+
         self.env, self._plugin, self.physics = env, plugin, physics
+        radians = rotation_field.value_in(env.agent._controller_configs[DELTA]["arm"])
+        self._scale = np.array([0.1] * 3 + [radians] * 3)
         env.reset(seed=0)
         if workload != NEAR_REST:
             self.commands = robot.commands(env.num_envs, "cpu", workload)
@@ -86,7 +89,7 @@ class Simulation:
             return
         q = env.agent.robot.get_qpos()[:, :7].cpu().clone()
         # Under half size, so that a target mode gets from one goal to the other in one action.
-        self._move = move = 0.45 * _SCALE * uniform_actions(len(q))
+        self._move = move = 0.45 * self._scale * uniform_actions(len(q))
         delta = np.hstack([move[:, :3], _turn(move).as_rotvec()])
         goal = join_pose(robot.reference.goal(q, delta))
         self.commands = Commands(q, torch.tensor(delta), torch.tensor(move), goal, workload)
@@ -109,7 +112,7 @@ class Simulation:
             moves = [there, _between(there, back), _between(back, there)]
         open_gripper = np.ones((len(there), 1))
         last_joint = np.zeros((len(there), 1 if mode == JOINT else 0))
-        actions = [np.hstack([move / _SCALE, last_joint, open_gripper]) for move in moves]
+        actions = [np.hstack([move / self._scale, last_joint, open_gripper]) for move in moves]
         return [torch.tensor(action).float().to(self.env.device) for action in actions]
 
     def entry(self, backend, mode, caller):

@@ -40,11 +40,22 @@ def test_the_code_blocks_run_in_order(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
     plugin.allow_missing_vulkan()
-    many_envs.install(monkeypatch, "cpu")
+    many_envs.undo_afterwards(monkeypatch)
     names = {}
     runners = {"python": lambda code: exec(code, names), "sh": run_shell, "json": json.loads}
     for language, code in BLOCK.findall(page.read_text(encoding="utf-8")):
         runners[language](code)
+
+
+@needs_release("3.0.1", "all that the manual's examples use")
+def test_the_first_example_needs_nothing_else_in_its_process():
+    code = BLOCK.search(PAGES[0].read_text(encoding="utf-8"))[2]
+    code += """
+env.reset(seed=0)
+assert env.step(env.action_space.sample())[0].shape == (16, 42)
+assert env.unwrapped.agent.controller.controllers["arm"].backend == "fused"
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)
 
 
 def anchors(page):

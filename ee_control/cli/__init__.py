@@ -24,7 +24,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     demo.add_argument(
         "--episodes",
         type=_count,
-        help="picks per controller (default: 256 at once on a GPU, else 16 one after another)",
+        help="picks per controller, all at once (default: 256 on a GPU, else 16)",
     )
     demo.add_argument(
         "--plot", type=Path, metavar="FILE", help="save the commanded and the reached pose"
@@ -37,7 +37,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
     selftest = commands.add_parser("selftest", help="check the installed package on this machine")
     selftest.add_argument("--device", help="such as cpu or cuda:1 (default: a GPU if there is one)")
     selftest.add_argument("--json", action="store_true", help="print only JSON, for a bug report")
-    commands.add_parser("run", usage=run.USAGE, help="run an unchanged program with the plugin on")
+    commands.add_parser(
+        "run", usage=run.USAGE, help="run an unchanged program with the plugin on"
+    ).add_argument(
+        "--cpu-batches",
+        action="store_true",
+        help="without GPU physics, simulate many environments on the CPU, without a GPU's speed",
+    )
     _add_convert(commands)
     _add_shapes(commands)
 

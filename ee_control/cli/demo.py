@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import statistics
+import warnings
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
-from zipfile import BadZipFile
 
 import torch
 from torch import Tensor
@@ -17,9 +17,10 @@ from ee_control import Chain, Kinematics
 from ee_control.cli import pick, pictures
 from ee_control.cli.timing import now
 from ee_control.errors import InputError
-from ee_control.maniskill import release, status, stock
+from ee_control.maniskill import cpu_batches, release, status, stock
 
 _EPISODES_ON_GPU, _EPISODES_ON_CPU = 256, 16
+_MOST_IN_A_CPU_BATCH = 256  # Ours and stock's must fit in one process.
 _has_gpu = torch.cuda.is_available
 
 
@@ -43,11 +44,10 @@ def run_demo(episodes: int | None, plot: Path | None = None, video: Path | None 
                 "lavapipe, which needs no GPU. A plot needs no driver."
             )
         print("There is no Vulkan driver, so nothing is rendered.")
-    env = _many_environments(episodes or _EPISODES_ON_GPU, renders)
+    env = _many_environments(episodes, renders)
     if env is None:
         env, resets, sim_backend = _make(1, "cpu", renders), episodes or _EPISODES_ON_CPU, "cpu"
     else:
-        print(f"Running {env.num_envs} environments at once on {env.device}.")
         resets, sim_backend = 1, "gpu"
     records = {"ee_control": _run(env, resets, "ee_control")}
     plugin.unregister()
@@ -67,19 +67,26 @@ def run_demo(episodes: int | None, plot: Path | None = None, video: Path | None 
             print(f"Saved the first pick of {' and '.join(picks)} in {path}.")
 
 
-def _many_environments(count: int, renders: bool) -> Any:
-    """A GPU environment; or None, having said why."""
-    reason = "torch sees no CUDA GPU"
-    if renders:
-        reason = "a video needs only one"
-    elif _has_gpu():
+def _many_environments(episodes: int | None, renders: bool) -> Any:
+    """An environment on ManiSkill's many-environment path, or None. It says which, and why."""
+    reason = "a video needs only one" if renders else "torch sees no CUDA GPU"
+    if _has_gpu() and not renders:
         try:
-            return _make(count, "gpu", renders)
-        except (RuntimeError, OSError, BadZipFile) as problem:
-            # SAPIEN downloads and unzips PhysX's GPU library at first use.
-            reason = f"PhysX's GPU simulation did not start ({problem})"
-    print(f"Running one environment at a time on the CPU: {reason}.")
-    return None
+            env = _make(episodes or _EPISODES_ON_GPU, "gpu", renders)
+        except cpu_batches.GPU_FAILURES as problem:
+            reason = f"PhysX's GPU simulation did not start ({problem.__cause__ or problem})"
+        else:
+            print(f"Running {env.num_envs} environments at once on {env.device}.")
+            return env
+    count = episodes or _EPISODES_ON_CPU
+    if renders or count > _MOST_IN_A_CPU_BATCH or release.is_before(cpu_batches.SINCE):
+        print(f"Running one environment at a time on the CPU: {reason}.")
+        return None
+    print(f"Running {count} environments at once in a CPU batch, without a GPU's speed: {reason}.")
+    plugin.allow_cpu_batches()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "GPU physics did not start")
+        return _make(count, "gpu", renders)
 
 
 def _make(num_envs: int, sim_backend: str, renders: bool) -> Any:

@@ -6,16 +6,19 @@ import os
 import runpy
 import sys
 from collections.abc import Sequence
+from contextlib import nullcontext
 from importlib import util
 from types import ModuleType
 
 from ee_control.errors import InputError
 
-USAGE = "ee-control run (SCRIPT | -m MODULE) [ARGS...]"
+USAGE = "ee-control run [--cpu-batches] (SCRIPT | -m MODULE) [ARGS...]"
 
 
 def run_program(words: Sequence[str]) -> None:
     """Everything after the script or module belongs to it, and so does its exit status."""
+    with_cpu_batches = words[:1] == ["--cpu-batches"]
+    words = words[with_cpu_batches:]
     is_module = words[:1] == ["-m"]
     target, *arguments = words[is_module:] or [""]
     if not target or target.startswith("-"):
@@ -24,7 +27,12 @@ def run_program(words: Sequence[str]) -> None:
         raise InputError(f"There is no script {target!r}. For a module, put -m before its name.")
     sys.path[0] = os.getcwd() if is_module else os.path.dirname(os.path.realpath(target))
 
-    import ee_control.maniskill  # noqa: F401
+    from ee_control.maniskill import allow_cpu_batches, usage  # This turns the plugin on.
+
+    if is_module and not _exists(target):
+        raise InputError(f"There is no module {target!r}.")
+    if with_cpu_batches:
+        allow_cpu_batches()
 
     # Spawned workers name the program's classes by "__mp_main__", which multiprocessing has
     # already bound to this command's module. Unpickling their results would hang a Pool.
@@ -33,12 +41,11 @@ def run_program(words: Sequence[str]) -> None:
     sys.modules[alias.__name__] = alias
 
     sys.argv = [target, *arguments]
-    if not is_module:
-        runpy.run_path(target, run_name="__main__")
-    elif _exists(target):
-        runpy.run_module(target, run_name="__main__", alter_sys=True)
-    else:
-        raise InputError(f"There is no module {target!r}.")
+    with nullcontext() if {"-h", "--help"} & {*arguments} else usage.saying_if_unused():
+        if is_module:
+            runpy.run_module(target, run_name="__main__", alter_sys=True)
+        else:
+            runpy.run_path(target, run_name="__main__")
 
 
 def _exists(module: str) -> bool:

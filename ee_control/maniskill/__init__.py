@@ -30,6 +30,7 @@ from ee_control.maniskill.release import check_supported
 
 check_supported()
 
+from ee_control.maniskill.cpu_batches import allow_cpu_batches
 from ee_control.maniskill.defaults import configure
 from ee_control.maniskill.demos.conversions import action_to_joint_targets, joint_targets_to_action
 from ee_control.maniskill.demos.moving import move_to_pose
@@ -44,6 +45,7 @@ __all__ = [
     "action_to_follow",
     "action_to_joint_targets",
     "add_ee_modes",
+    "allow_cpu_batches",
     "allow_missing_vulkan",
     "configure",
     "joint_targets_to_action",

@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 import torch
 
-from benchmarks.support import many_envs
+from benchmarks.support import gpu_buffers, many_envs
 from ee_control.cli import convert, main
 from ee_control.errors import InputError
 from ee_control.maniskill import release
@@ -121,7 +121,7 @@ def test_it_says_why_it_takes_one_episode_at_a_time(folder, monkeypatch, capsys,
         raise RuntimeError("no PhysX")
 
     many_envs.install(monkeypatch, "cpu")
-    monkeypatch.setattr(many_envs._NoGpuSystem, "__init__", refuse)
+    monkeypatch.setattr(gpu_buffers.StrictPhysics, "__init__", refuse)
     monkeypatch.setattr(convert, "_has_gpu", lambda: True)
     if reason == "without recorded states":
         with h5py.File("short.h5", "r+") as file:

@@ -12,8 +12,9 @@ import ee_control.maniskill as plugin
 from benchmarks.support import many_envs
 from ee_control.cli import demo, main, pick, pictures
 from ee_control.errors import InputError
+from ee_control.maniskill import cpu_batches
 from tests.support.gpu import always_on_cuda
-from tests.support.sim import stock_solver_of
+from tests.support.sim import needs_release, stock_solver_of
 
 
 def row(label, output):
@@ -26,8 +27,27 @@ def pretend_gpu(monkeypatch):
     monkeypatch.setattr(demo, "_has_gpu", lambda: True)
 
 
-def test_on_a_cpu_it_says_so_and_compares_with_stock(monkeypatch, capsys):
+@pytest.fixture(autouse=True)
+def _cpu_batches_end_with_the_test(monkeypatch):
+    many_envs.undo_afterwards(monkeypatch)
+    monkeypatch.setattr(cpu_batches, "_try_gpu_physics", lambda: "none is wanted")
+
+
+@needs_release(cpu_batches.SINCE, "what CPU batches need")
+def test_without_a_gpu_it_runs_a_cpu_batch_and_compares_with_stock(monkeypatch, capsys):
     monkeypatch.setattr(demo, "_has_gpu", lambda: False)
+    assert main(["demo"]) == 0
+    output = capsys.readouterr().out
+    assert "16 environments at once in a CPU batch, without a GPU's speed" in output
+    assert row("success rate", output)[0] in ("15/16", "16/16")
+    assert row("backend", output) == ["fused", "its own"]
+    ours, stock = (float(cell.split()[0]) for cell in row("tracking error, worst", output))
+    assert ours < 0.1 < stock
+
+
+def test_too_many_for_a_cpu_batch_run_one_at_a_time(monkeypatch, capsys):
+    monkeypatch.setattr(demo, "_has_gpu", lambda: False)
+    monkeypatch.setattr(demo, "_MOST_IN_A_CPU_BATCH", 1)
     assert main(["demo", "--episodes", "2"]) == 0
     output, progress = capsys.readouterr()
     assert "one environment at a time on the CPU: torch sees no CUDA GPU" in output
@@ -49,6 +69,7 @@ def test_stock_gets_its_compiled_solver(monkeypatch):
 
     monkeypatch.setattr(demo, "_has_gpu", lambda: False)
     monkeypatch.setattr(demo, "_measure", measure_and_look)
+    monkeypatch.setattr(demo, "_MOST_IN_A_CPU_BATCH", 0)
     monkeypatch.setattr(pick, "STEPS", 2)
     demo.run_demo(1)
     assert ["pysapien" in type(solver).__module__ for solver in solvers] == [True]
@@ -67,7 +88,7 @@ def test_if_gpu_physics_does_not_start_it_says_why(pretend_gpu, monkeypatch, cap
     make = demo._make
 
     def offline(num_envs, sim_backend, renders):
-        if sim_backend == "gpu":
+        if sim_backend == "gpu" and not cpu_batches.are_allowed():
             raise ConnectionError("no network")
         return make(num_envs, sim_backend, renders)
 

@@ -37,6 +37,7 @@ def test_a_program_runs_as_under_python_with_the_plugin_on(tmp_path, target):
     ("words", "message"),
     [
         ([], "Name a script or a module"),
+        (["--cpu-batches"], "Name a script or a module"),
         (["-m"], "Name a script or a module"),
         (["absent.py"], "no script 'absent.py'"),
         (["-m", "absent"], "no module 'absent'"),
@@ -49,3 +50,35 @@ def test_a_missing_program_is_named(monkeypatch, capsys, words, message):
     monkeypatch.setitem(sys.modules, "__mp_main__", sys.modules["__main__"])
     assert main(["run", *words]) == 1
     assert message in capsys.readouterr().err
+
+
+USES = """
+import multiprocessing, sys
+import gymnasium as gym
+import ee_control.maniskill as plugin
+from ee_control.maniskill import release
+
+
+def make(mode):
+    plugin.allow_missing_vulkan()
+    gym.make("PickCube-v1", control_mode=mode, **release.state_only_arguments()).close()
+
+
+if __name__ == "__main__":
+    make("pd_joint_pos")
+    if sys.argv[1] == "later":
+        make("impedance_ee_delta_pose")
+    elif sys.argv[1] == "in a worker":
+        worker = multiprocessing.get_context("spawn").Process(target=make, args=["pd_ee_delta_pos"])
+        worker.start()
+        worker.join()
+    sys.exit(0)
+"""
+
+
+@pytest.mark.parametrize(("when", "times"), [("never", 1), ("later", 0), ("in a worker", 0)])
+def test_it_says_once_if_no_end_effector_mode_was_made(tmp_path, when, times):
+    (tmp_path / "train.py").write_text(USES)
+    command = [sys.executable, "-m", "ee_control", "run", tmp_path / "train.py", when]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert done.stderr.count("controller is not in use") == times

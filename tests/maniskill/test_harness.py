@@ -119,13 +119,24 @@ def test_between_substeps_joints_are_stale_and_torques_wait_to_be_applied(make_m
 @needs_gpu
 @always_on_cuda
 @pytest.mark.parametrize("stand_in", ["cuda"], indirect=True)
+def test_fetching_and_applying_block_the_host(stand_in):
+    px = stand_in(JOINT).scene.px
+    for name in ("gpu_fetch_articulation_qpos", "gpu_apply_articulation_qf"):
+        with no_synchronisation(), pytest.raises(RuntimeError, match="synchroniz"):
+            getattr(px, name)()
+        assert px.waits[-1] == name
+
+
+@needs_gpu
+@always_on_cuda
+@pytest.mark.parametrize("stand_in", ["cuda"], indirect=True)
 def test_applying_is_ordered_only_against_sapiens_stream(stand_in):
     env, side = stand_in(JOINT), torch.cuda.Stream()
     px, joint = env.scene.px, env.agent.robot._objs[0].active_joints[0]
 
     def arrives(value):
         torch.cuda.synchronize()
-        with torch.cuda.stream(side), no_synchronisation():
+        with torch.cuda.stream(side):
             torch.cuda._sleep(10**9)
             px.cuda_articulation_target_qpos.torch().fill_(value)
             try:

@@ -69,6 +69,7 @@ def calls(request, tmp_path_factory):
     yield {
         "CombinedController.set_action": (agent.controller, action),
         "CombinedController.before_simulation_step": (agent.controller,),
+        "BaseEnv.__init__": (task, 1),
         "BaseEnv.reset": (task, 0, {}),
         "BaseEnv.get_state_dict": (task,),
         "BaseEnv.set_state_dict": (task, task.get_state_dict(), None),
@@ -126,7 +127,7 @@ def test_keywords_still_name_what_is_restored(make_many):
 @each_entry
 def test_a_removed_attribute_is_named_and_nothing_is_half_patched(group, patch):
     owner = patch.find_owner()
-    if str(patch) == "BaseAgent.__init__":
+    if str(patch) in ("BaseAgent.__init__", "BaseEnv.__init__"):
         pytest.skip("it can only go with its class, which the cases of its other methods cover")
     with changed_maniskill() as later:
         if patch.is_new or (isinstance(owner, type) and hasattr(owner.__base__, patch.name)):

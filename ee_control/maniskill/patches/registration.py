@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import multiprocessing
 import os
 import warnings
 from typing import Any
 
 from ee_control.errors import SimulatorImportError
-from ee_control.maniskill import defaults, headless, release
+from ee_control.maniskill import cpu_batches, defaults, headless, release
 from ee_control.maniskill.patches.patch import Applied, Patch
 from ee_control.maniskill.patches.table import TABLE
+from ee_control.maniskill.usage import inherited_by_workers
 
 _applied: list[Applied] = []
 
@@ -36,7 +36,7 @@ def register() -> None:
             warnings.warn(f"{problem}, so ee_control cannot {group.purpose}.", stacklevel=2)
     for patch in usable:
         _applied.extend(patch.apply())
-    _inherited_by_workers()[__name__] = _Inheritance()
+    inherited_by_workers()[__name__] = _Inheritance()
 
 
 def unregister() -> None:
@@ -46,13 +46,7 @@ def unregister() -> None:
     """
     while _applied:
         _applied.pop().undo()
-    _inherited_by_workers().pop(__name__, None)
-
-
-def _inherited_by_workers() -> dict[str, Any]:
-    """What multiprocessing pickles into each worker that it spawns, ahead of the worker's task."""
-    config: dict[str, Any] = vars(multiprocessing.current_process())["_config"]
-    return config
+    inherited_by_workers().pop(__name__, None)
 
 
 class _Inheritance:
@@ -61,12 +55,15 @@ class _Inheritance:
 
     def __reduce__(self) -> tuple[Any, ...]:
         # The settings too, since a fork server's environment dates from its start.
-        return _inherit, (os.environ.get(defaults.VARIABLE, ""), headless.uses_inert_classes())
+        settings = os.environ.get(defaults.VARIABLE, "")
+        return _inherit, (settings, headless.uses_inert_classes(), cpu_batches.are_allowed())
 
 
-def _inherit(settings: str, without_vulkan: bool) -> _Inheritance:
+def _inherit(settings: str, without_vulkan: bool, with_cpu_batches: bool) -> _Inheritance:
     register()
     os.environ[defaults.VARIABLE] = settings
     if without_vulkan:
         headless.allow_missing_vulkan()
+    if with_cpu_batches:
+        cpu_batches.allow_cpu_batches()
     return _Inheritance()

@@ -6,7 +6,7 @@ import warnings
 from functools import partial
 from typing import Any, NamedTuple
 
-from ee_control.maniskill import modes, release
+from ee_control.maniskill import cpu_batches, modes, release
 from ee_control.maniskill.control import combined
 from ee_control.maniskill.control.controllers import EEPosController, EEPoseController
 from ee_control.maniskill.patches import episodes, recording
@@ -93,6 +93,10 @@ TABLE = (
             ),
         ),
         required=True,
+    ),
+    Group(
+        "say what to do where GPU physics does not start",
+        (Patch(_ENV, "__init__", cpu_batches.init_with_advice),),
     ),
     Group(
         "keep stock's controllers from making the host wait for the GPU",

@@ -19,8 +19,18 @@ _chosen_handles: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary
 def note_stream(stock: Any, px: Any, *args: Any, **kwargs: Any) -> Any:
     """Patches ``PhysxGpuSystem.gpu_set_cuda_stream``."""
     result = stock(px, *args, **kwargs)
-    _chosen_handles[px] = int(args[0] if args else kwargs["stream"])
+    note_handle(px, args[0] if args else kwargs["stream"])
     return result
+
+
+def note_handle(px: Any, handle: int) -> None:
+    _chosen_handles[px] = int(handle)
+
+
+def with_handle(handle: int, device: torch.device) -> torch.cuda.Stream:
+    if handle:
+        return torch.cuda.ExternalStream(handle, device)
+    return torch.cuda.default_stream(device)
 
 
 def _handle_of(px: Any) -> int:
@@ -37,9 +47,7 @@ def in_order(px: Any, device: torch.device) -> Iterator[None]:
     elif torch.cuda.is_current_stream_capturing():
         yield  # A graph cannot wait for outside work. It is ordered by the stream that replays it.
     else:
-        theirs = torch.cuda.default_stream(device)
-        if handle:
-            theirs = torch.cuda.ExternalStream(handle, device)
+        theirs = with_handle(handle, device)
         ours.wait_stream(theirs)
         try:
             yield
