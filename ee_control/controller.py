@@ -50,7 +50,7 @@ class Solution:
     row. None without the settings ``obstacles`` and ``self_collision``."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class SolutionWithClearance(Solution):
     clearance: Tensor | None = None
 

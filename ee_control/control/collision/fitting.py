@@ -48,14 +48,15 @@ def terms_from_file(
             "Only in ManiSkill can the setting obstacles hold actors or be 'static'. Here it must "
             "be a list of Plane, Box, Sphere and Capsule."
         )
-    model = _model_of(arm.chain, id(arm.chain), tools_of(arm.chain, settings))
+    model = _model_of(arm.chain, id(arm.chain._file), tools_of(arm.chain, settings))
     given: Any = settings.obstacles or ()
     return collision_terms(arm, settings, model, given, kind)
 
 
 @lru_cache(maxsize=8)
-def _model_of(chain: Chain, identity: int, tools: Tools) -> CollisionModel:
-    """A chain that is read again may be equal, although its meshes have changed."""
+def _model_of(chain: Chain, reading: int, tools: Tools) -> CollisionModel:
+    """A chain that is read again may be equal, although its meshes have changed. ``reading`` tells
+    those apart, and stays the same in a chain's copies."""
     return collision_model(chain, tools)
 
 
