@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import numbers
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -55,6 +56,13 @@ class LoadedRobot(NamedTuple):
         )
         if len(massless) == len(found.joint_names):
             raise robot.no_inertia()
+        if bare := [link for link in found.links if link in masses.without_inertial]:
+            warnings.warn(
+                f"{masses.tree.source}: These moving links have geometry but no <inertial>, so "
+                "they count as massless, though a simulator may give them a density: "
+                f"{', '.join(map(repr, bare))}.",
+                stacklevel=1,
+            )
         return robot
 
     def no_inertia(self) -> RobotError:

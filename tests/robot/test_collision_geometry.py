@@ -9,7 +9,7 @@ import pytest
 import torch
 import trimesh
 
-from ee_control import Chain, Controller, EEControlError
+from ee_control import Chain, Controller, Dynamics, EEControlError, Kinematics, solve_ik
 from ee_control.robot.collision import fit
 from ee_control.robot.collision.build import collision_model, large_other_joints, read_description
 from ee_control.robot.collision.model import Hull
@@ -176,15 +176,63 @@ def test_mesh_formats_are_read_and_scaled(arm, tmp_path, suffix):
         "package://since_renamed/meshes/rod.stl",
         "package://elsewhere/far.stl",
         "file://{folder}/description/meshes/rod.stl",
+        "file://{folder}/my%20meshes/rod.stl",
+        "file://{folder}/my meshes/rod.stl",
     ],
 )
 def test_meshes_are_found(arm, tmp_path, monkeypatch, filename):
     write_rod(tmp_path / "description/meshes/rod.stl")
     write_rod(tmp_path / "workspace/elsewhere/far.stl")
+    write_rod(tmp_path / "my meshes/rod.stl")
     monkeypatch.setenv("ROS_PACKAGE_PATH", str(tmp_path / "workspace"))
     mesh = f'<mesh filename="{filename.format(folder=tmp_path)}"/>'
     chain = arm(mesh, path=tmp_path / "description/urdf/arm.urdf")
     assert size_of_hand(chain) == pytest.approx((0.04, 0.05, 0.26))
+
+
+@pytest.mark.parametrize("folder", ["arm_description", "renamed"])
+@pytest.mark.parametrize("has_manifest", [False, True])
+def test_an_absent_packages_mesh_is_not_taken_from_the_arms(arm, tmp_path, folder, has_manifest):
+    write_rod(tmp_path / folder / "meshes/base.stl")
+    if has_manifest:
+        (tmp_path / folder / "package.xml").write_text("<p><name> arm_description </name></p>")
+    mesh = '<mesh filename="package://{}_description/meshes/base.stl"/>'.format
+    path = tmp_path / folder / "urdf/arm.urdf"
+    assert size_of_hand(arm(mesh("arm"), path=path)) == pytest.approx((0.04, 0.05, 0.26))
+    gripper = link("gripper", mesh("gripper")) + joint("hand", "gripper", kind="fixed")
+    with pytest.raises(EEControlError, match=r"'gripper'.*gripper_description.* is not in"):
+        collision_model(arm(mesh("arm"), gripper, path))
+
+
+def seen_only(name, parent):
+    visual = f'<link name="{name}"><visual><geometry>{ROD}</geometry></visual></link>'
+    return visual + joint(parent, name, kind="fixed")
+
+
+def test_moving_links_without_collision_geometry_are_named_once(arm):
+    chain = arm(more=seen_only("camera", "hand") + seen_only("label", "base"))
+    q, settings = torch.zeros(3), {"backend": "torch", "self_collision": True}
+    with pytest.warns(UserWarning, match="no collision geometry.*clear: 'camera'.$") as caught:
+        controller = Controller(chain, **settings)
+        controller.step(q, torch.zeros(6))
+        solve_ik(chain, Kinematics(chain, "torch").pose(q), **settings)
+    assert len(caught) == 1
+
+
+def test_solutions_with_a_clearance_compare_as_others_do(arm):
+    controller = Controller(arm(), "torch", self_collision=True)
+    q, pose = torch.zeros(2, 3), torch.tensor([0, 0, 1.0, 1, 0, 0, 0])
+    first, second = controller.solve(q, pose), controller.solve(q, pose)
+    assert first.clearance is not None and [second, first].index(first) == 1
+
+
+def test_moving_links_without_inertia_are_named_once(arm):
+    inertia = '<inertia ixx="1" iyy="1" izz="1" ixy="0" ixz="0" iyz="0"/>'
+    weight = f'<link name="weight"><inertial><mass value="1"/>{inertia}</inertial></link>'
+    chain = arm(more=weight + joint("hand", "weight", kind="fixed"))
+    with pytest.warns(UserWarning, match="no <inertial>.*: 'upper', 'lower', 'hand'.$") as caught:
+        Dynamics(chain, "torch").gravity_torques(torch.zeros(3))
+    assert len(caught) == 1
 
 
 @pytest.mark.parametrize("shape", ['<box size="0.1 0 0.2"/>', '<sphere radius="0"/>'])

@@ -8,6 +8,7 @@ from __future__ import annotations
 import hashlib
 import importlib
 import json
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -90,6 +91,12 @@ def robot_to_fit(chain: Chain, tools: Tools = (), description: Description | Non
             f"The joints from {chain.base!r} to {tip!r} are not those of the chain. "
             "If the robot has changed, read the chain again."
         )
+    if bare := _moved_by(chain, tree, geometry.only_visual):
+        warnings.warn(
+            f"{tree.source}: These moving links have a visual but no collision geometry, so "
+            f"nothing keeps them clear: {', '.join(map(repr, bare))}.",
+            stacklevel=1,
+        )
     if tools and len(tools) != len(chain.tips):
         raise tree.error(f"There are {len(chain.tips)} tips, but tools for {len(tools)}.")
     for tip, hulls in zip(chain.tips, tools):
@@ -106,6 +113,19 @@ def robot_to_fit(chain: Chain, tools: Tools = (), description: Description | Non
         (body, tuple(pose[:3, 3].tolist())) for body, pose in map(frames.__getitem__, chain.tips)
     ]
     return Robot(bodies, pieces, chain.lower, chain.upper, tips, geometry.skipped | adjacent)
+
+
+def _moved_by(chain: Chain, tree: Tree, links: Sequence[str]) -> list[str]:
+    """Those of ``links`` that the chain's joints move relative to its base."""
+    neighbours: dict[str, list[str]] = {}
+    for edge in tree.edges:
+        if edge.joint not in chain.joint_names and edge.child not in tree.floating_links:
+            neighbours.setdefault(edge.parent, []).append(edge.child)
+            neighbours.setdefault(edge.child, []).append(edge.parent)
+    still = [chain.base]
+    for link in still:
+        still += neighbours.pop(link, ())
+    return [link for link in links if link not in still]
 
 
 def _identity(robot: Robot) -> list[str]:

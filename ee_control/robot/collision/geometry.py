@@ -28,6 +28,8 @@ class Geometry(NamedTuple):
     shapes_in_link: Mapping[str, Sequence[Shape]]
     skipped: frozenset[frozenset[str]] = frozenset()
     """The pairs of links that the description excludes from collisions."""
+    only_visual: tuple[str, ...] = ()
+    """The links that can be seen, and have no collision geometry."""
 
 
 def transformed(pose: Floats, points: Floats) -> Floats:

@@ -3,36 +3,70 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
+from urllib.parse import unquote
 
 import numpy as np
 import trimesh
 
 from ee_control.robot.tree import Floats
 
+_PACKAGE_SCHEMES = ("package", "model")
 
-def find_mesh(filename: str, robot_file: Path) -> Path:
-    """Raises a ``ValueError`` if there is none."""
-    name, folder = filename.strip().replace("\\", "/"), robot_file.parent
-    if not name:
-        raise ValueError("its <mesh> has no filename.")
-    scheme, _, rest = name.partition("://")
-    if scheme in ("package", "model"):
-        roots = _folders_in("ROS_PACKAGE_PATH")
-        roots += [prefix / "share" for prefix in _folders_in("AMENT_PREFIX_PATH")]
-        above = [folder, *folder.parents]
-        candidates = [root / rest for root in (*above, *roots)]
-        # A package's folder is often renamed when it is copied.
-        candidates += [root / rest.partition("/")[2] for root in above]
-        where = f"in {folder}, the folders above it, ROS_PACKAGE_PATH or AMENT_PREFIX_PATH"
-    else:
-        candidates = [folder / (rest if scheme == "file" else name)]
+
+class MeshFinder:
+    """For one robot file. ``filenames`` are those of all its meshes, visual ones too, in order."""
+
+    def __init__(self, robot_file: Path, filenames: Sequence[str]) -> None:
+        self._folder, self._filenames = robot_file.parent, filenames
+        self._above = [self._folder, *self._folder.parents]
+
+    def find(self, filename: str) -> Path:
+        """Raises a ``ValueError`` if there is none."""
+        if not filename.strip():
+            raise ValueError("its <mesh> has no filename.")
+        candidates, (package, inside) = self._candidates(filename), _package_and_path(filename)
         where = f"at {candidates[0]}"
-    for path in candidates:
-        if os.path.isfile(path):
+        if package is not None:
+            roots = (root for root in self._above if os.path.isfile(root / inside))
+            candidates += [root / inside for root in roots if self._is_package(root, package)]
+            where = (
+                f"in {self._folder}, the folders above it, ROS_PACKAGE_PATH or AMENT_PREFIX_PATH"
+            )
+        for path in filter(os.path.isfile, candidates):
             return path
-    advice = " Expand the file with xacro first." if "$" in name else ""
-    raise ValueError(f"the mesh {filename!r} is not {where}.{advice}")
+        advice = " Expand the file with xacro first." if "$" in filename else ""
+        raise ValueError(f"the mesh {filename!r} is not {where}.{advice}")
+
+    def _candidates(self, filename: str) -> list[Path]:
+        """Where it lies if no folder was renamed."""
+        name = filename.strip().replace("\\", "/")
+        scheme, _, rest = name.partition("://")
+        if scheme == "file":  # Exporters write a space in a URL either way.
+            rest = rest.removeprefix("localhost")
+            return [self._folder / unquote(rest), self._folder / rest]
+        if scheme not in _PACKAGE_SCHEMES:
+            return [self._folder / name]
+        roots = [*self._above, *_folders_in("ROS_PACKAGE_PATH")]
+        roots += [prefix / "share" for prefix in _folders_in("AMENT_PREFIX_PATH")]
+        return [root / path for path in dict.fromkeys((rest, unquote(rest))) for root in roots]
+
+    def _is_package(self, root: Path, package: str) -> bool:
+        """Whether a folder above the file is that package under another name, as copies often are.
+        Another package, such as a gripper's, may well have a mesh of the same name."""
+        if (manifest := root / "package.xml").is_file():
+            return f"<name>{package}</name>".encode() in b"".join(manifest.read_bytes().split())
+        # The robot's own package has its first mesh, and then no mesh is found there by name.
+        others = (path for name in set(self._filenames) for path in self._candidates(name))
+        is_taken = any(os.path.isfile(path) and path.is_relative_to(root) for path in others)
+        return _package_and_path(self._filenames[0])[0] == package and not is_taken
+
+
+def _package_and_path(filename: str) -> tuple[str | None, str]:
+    scheme, _, rest = filename.strip().replace("\\", "/").partition("://")
+    package, _, inside = rest.partition("/")
+    return package if scheme in _PACKAGE_SCHEMES else None, unquote(inside)
 
 
 def _folders_in(variable: str) -> list[Path]:

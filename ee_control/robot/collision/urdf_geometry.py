@@ -10,7 +10,7 @@ import numpy as np
 from ee_control.errors import RobotError, unknown_choice
 from ee_control.robot.collision import geometry
 from ee_control.robot.collision.geometry import Geometry, Shape
-from ee_control.robot.collision.mesh_files import find_mesh, read_vertices
+from ee_control.robot.collision.mesh_files import MeshFinder, read_vertices
 from ee_control.robot.collision.srdf import disabled_pairs
 from ee_control.robot.tree import read_file
 from ee_control.robot.urdf import parse_xml, read_numbers, read_origin
@@ -21,17 +21,22 @@ _KINDS = ("mesh", "box", "cylinder", "sphere", "capsule")
 def read_urdf_geometry(path: Path) -> Geometry:
     source, text = read_file(path, "URDF")
     shapes: dict[str, list[Shape]] = {}
-    for link in parse_xml(source, text).findall("link"):
+    links = parse_xml(source, text).findall("link")
+    meshes = MeshFinder(
+        path, [x.get("filename", "") for link in links for x in link.findall(".//{*}mesh")]
+    )
+    for link in links:
         name = link.get("name", "")
         try:
-            own = [_shape(e, path).moved(read_origin(e)) for e in link.findall("collision")]
+            own = [_shape(e, meshes).moved(read_origin(e)) for e in link.findall("collision")]
             shapes.setdefault(name, []).extend(map(geometry.checked, own))
         except ValueError as problem:
             raise RobotError(f"{source}: Link {name!r}, <collision>: {problem}") from None
-    return Geometry(shapes, disabled_pairs(path, shapes))
+    seen = (link.get("name", "") for link in links if link.find("visual") is not None)
+    return Geometry(shapes, disabled_pairs(path, shapes), tuple(x for x in seen if not shapes[x]))
 
 
-def _shape(collision: Element, urdf: Path) -> Shape:
+def _shape(collision: Element, meshes: MeshFinder) -> Shape:
     elements = collision.findall("geometry/*")
     if len(elements) != 1:
         raise ValueError(f"its <geometry> must hold one shape, not {len(elements)}.")
@@ -45,7 +50,7 @@ def _shape(collision: Element, urdf: Path) -> Shape:
         return values
 
     if kind == "mesh":
-        path = find_mesh(element.get("filename", ""), urdf)
+        path = meshes.find(element.get("filename", ""))
         points = read_vertices(path) * read_numbers(element, "scale", (1.0, 1.0, 1.0))
         try:
             return geometry.checked(Shape(points))

@@ -40,6 +40,8 @@ class Masses(NamedTuple):
     """A joint's rotor inertia, in kg·m² or kg."""
     max_effort_of: Callable[[str], float]
     """In N·m or N, and infinite where none is stated."""
+    without_inertial: frozenset[str] = frozenset()
+    """The links that have geometry, and are massless only because they state no mass."""
 
 
 def read_masses(chain: Chain) -> Masses:
@@ -66,7 +68,9 @@ def _from_urdf(path: Path) -> Masses:
         except ValueError as problem:
             raise tree.error(f"Link {link!r}: {problem}") from None
 
-    return Masses(tree, inertial_of, lambda _: 0.0, lambda joint: efforts.get(joint, math.inf))
+    solid = {k: x for k, x in links.items() if {"visual", "collision"} & {part.tag for part in x}}
+    bare = frozenset(str(name) for name, link in solid.items() if link.find("inertial") is None)
+    return Masses(tree, inertial_of, lambda _: 0.0, lambda x: efforts.get(x, math.inf), bare)
 
 
 def urdf_max_efforts(path: str) -> dict[str, float]:
