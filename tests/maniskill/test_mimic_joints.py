@@ -13,7 +13,7 @@ from mani_skill.envs.tasks.empty_env import EmptyEnv
 from sapien import physx
 
 import ee_control.maniskill as plugin
-from ee_control import Chain, Controller, EEControlError, Kinematics
+from ee_control import Chain, Controller, EEControlError, Kinematics, Sphere
 from tests.support.sim import arm_of, drive_targets, needs_release, set_qpos
 
 MODE = "pd_ee_target_delta_pos"
@@ -167,6 +167,16 @@ def test_a_mimic_joints_limits_bind_its_driver(build):
     assert not arm.diagnostics.converged.any()
     with pytest.raises(EEControlError, match=r"'second' is tied to 'first'.*limits"):
         build(telescope(1, 3.0))
+
+
+@pytest.mark.parametrize("obstacles", [None, [Sphere((5, 5, 5), 0.1)]], ids=["free", "obstacle"])
+def test_a_mimic_joints_velocity_limit_binds_its_driver(build, backend, obstacles):
+    plugin.configure(backend)
+    arm = arm_of(build(telescope(0.5), ("first", "second")))
+    ball = [Sphere((0, 0, 0), 0.01)] if obstacles else None
+    arm.configure(max_joint_velocity=(1.0, 0.1), obstacles=obstacles, tool_shapes=ball)
+    arm.set_action(torch.tensor([[1.0, 0, 0]]).repeat(arm.scene.num_envs, 1))
+    assert (drive_targets(arm) / 0.05 - torch.tensor([0.2, 0.1])).abs().max() < 1e-4
 
 
 def test_stocks_presets_ignore_the_tie_as_stock_does(build):

@@ -38,6 +38,17 @@ class MimicTargets(Term):
     def example(self) -> Any:
         return np.repeat([[0.9], [0.01]], self.arm.joints, axis=1)
 
+    def set_up(self, row: Row, problem: Problem) -> Problem:
+        """If this term comes after a velocity limit, a mimic joint's limit must bind its driver."""
+        if (own := problem.inverse_max_change) is None:
+            return problem
+        xp, joints = row.xp, range(self.arm.joints)
+        through_tie, bound = xp.abs(row.value[0]) * own, own
+        for mimic in (j for j in joints if self.drivers[j] != j):
+            source = tuple(mimic if j == self.drivers[mimic] else j for j in joints)
+            bound = xp.maximum(bound, xp.take(through_tie, source))
+        return problem._replace(inverse_max_change=bound)
+
     def finish(self, row: Row, problem: Problem, move: JointMove) -> JointMove:
         xp, multipliers, offsets = row.xp, row.value[0], row.value[1]
         targets = xp.add_product(offsets, multipliers, xp.take(move.target, self.drivers))
