@@ -23,4 +23,10 @@ def latched(
         xp.where(keeps[:3], last_goal.position, target.goal.position),
         xp.where(keeps[3], last_goal.quaternion, target.goal.quaternion),
     )
-    return PoseTarget(goal, *move_between(xp, tip, goal)), xp.where(is_zero, 1.0, 0.0)
+    # The other axes keep the action's own move, which going through the goal would round.
+    translation, turn = move_between(xp, tip, goal)
+    move = (
+        xp.where(keeps[:3], translation, target.translation),
+        xp.where(keeps[3], turn, target.turn),
+    )
+    return PoseTarget(goal, *move), xp.where(is_zero, 1.0, 0.0)

@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from functools import reduce
 from typing import TYPE_CHECKING, Callable
 
-from ee_control.control import anti_windup, diagnostics, implicit_gradient
+from ee_control.control import anti_windup, blocked_target, diagnostics, implicit_gradient
+from ee_control.control.blocked_target import BlockedTarget, LastStep
 from ee_control.control.command import PoseTarget, pose_target, scaled
 from ee_control.control.latched_goal import latched
 from ee_control.control.problem import JointMove, Problem
@@ -58,7 +59,7 @@ class Pipeline:
         before = last_goal or tips
         if not self._takes_action_as_twist:
             before = [self._unit(pose) for pose in before]
-        targets, is_zero = self._targets(values, prepared, action, tips, before)
+        targets, remembered = self._targets(values, prepared, action, tips, before, jacobians_t)
 
         def null_space(project: Callable[[Array], Array]) -> list[Array]:
             changes = (x.null_space(row, problem, start, project) for x, row in prepared.terms)
@@ -103,7 +104,10 @@ class Pipeline:
             kept = [self._as_vector(invalid, *pair) for pair in zip(before, goals)]
             outputs.update(goal=joined(xp, kept), q_measured=values["q"][:joints])
             if program.command.latches_goal:
-                outputs["is_zero"] = xp.where(invalid, values["was_zero"], joined(xp, is_zero))
+                outputs["memory"] = xp.where(invalid, values["last_memory"], joined(xp, remembered))
+            elif program.memory is not None:
+                steps = (xp.concat([*tip, *own]) for tip, *own in zip(tips, kept, remembered))
+                outputs["memory"] = xp.concat([outputs["q_target"], *steps])
         return outputs
 
     def _cleaned(self, values: Values, invalid: Array) -> tuple[Array, Array, list[Pose] | None]:
@@ -129,10 +133,17 @@ class Pipeline:
         return Pose(pose.position, rotations.normalize(self._xp, pose.quaternion))
 
     def _targets(
-        self, values: Values, prepared: SetUp, action: Array, tips: list[Pose], before: list[Pose]
+        self,
+        values: Values,
+        prepared: SetUp,
+        action: Array,
+        tips: list[Pose],
+        before: list[Pose],
+        jacobians_t: Sequence[Array],
     ) -> tuple[list[PoseTarget], list[Array]]:
-        """``before`` has the last goals where there are any, and else the tips."""
-        xp, command, targets, is_zero = self._xp, self._program.command, [], []
+        """Each tip's, and its part of ``memory``. ``before`` has the last goals where there are
+        any, and else the tips."""
+        xp, command, targets, remembered = self._xp, self._program.command, [], []
         bounds = (values["action_low"], values["action_high"]) if command.normalized else ()
         per_tip = zip(*(pieces(x, self._tips) for x in (action, *bounds)))
         for index, (own, tip, last) in enumerate(zip(per_tip, tips, before)):
@@ -142,13 +153,39 @@ class Pipeline:
             origin = self._unit(tip) if command.latches_goal else last
             target = pose_target(xp, command, move, tip, origin)
             if command.latches_goal:
-                was_zero = pieces(values["was_zero"], self._tips)[index]
+                was_zero = pieces(values["last_memory"], self._tips)[index]
                 target, now = latched(xp, target, tip, last, was_zero)
-                is_zero.append(now)
+                remembered.append(now)
+            elif self._program.memory is not None:
+                target, now = self._held_back(values, index, target, tip, last, jacobians_t[index])
+                remembered.append(now)
             for term, row in prepared.terms:
                 target = term.goal(row, target, tip)
             targets.append(target)
-        return targets, is_zero
+        return targets, remembered
+
+    def _held_back(
+        self,
+        values: Values,
+        index: int,
+        target: PoseTarget,
+        tip: Pose,
+        last: Pose,
+        jacobian_t: Array,
+    ) -> tuple[PoseTarget, Array]:
+        """One tip's target under ``blocked_target``, and its ``stalled_s``."""
+        xp, joints, value = self._xp, self._program.arm.joints, values[BlockedTarget.name]
+        before = LastStep.of(pieces(values["last_memory"][joints:], self._tips)[index])
+        behind = values["last_memory"][:joints] - values["q"][:joints]
+        lead = blocked_target.twist(xp, *move_between(xp, tip, last))
+        trail = xp.dot(jacobian_t, behind[:, None])
+        stalled = blocked_target.stalled_s(
+            xp, value, values["control_period"], before, tip, lead, trail
+        )
+        # A goal that was reset, restored or assigned has not had a step to move the hand.
+        is_new = xp.any(xp.not_equal(before.goal, pieces(values["last_goal"], self._tips)[index]))
+        stalled = xp.where(is_new, 0.0, stalled)
+        return blocked_target.held_back(xp, value, stalled, target, tip, lead), stalled
 
     def _error_at(self, q: Array, request: Request) -> Array:
         xp, problem = self._xp, request.problem

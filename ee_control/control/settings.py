@@ -77,7 +77,7 @@ class ControllerSettings(IKSettings, _TorqueSettings, total=False):
     max_target_lead: _Vector | PerEnv | None
     rest_posture: _PerJoint | None
     rotation_vector_actions: bool
-    hold: bool
+    hold: bool | None
 
 
 @dataclass(frozen=True)
@@ -90,7 +90,8 @@ class Settings:
     control_period: float | None = None
     tips: tuple[str, ...] | None = None
     rotation_vector_actions: bool = False
-    hold: bool = False
+    hold: bool | None = None
+    """None leaves it to the mode."""
     gradient: str = "exact"
     obstacles: tuple[Shape | collisions.NamedActor, ...] | str | None = None
     self_collision: bool = False
@@ -157,6 +158,9 @@ def parse_settings(given: Mapping[str, Any], with_torques: bool = False) -> Sett
                 )
             of_torques[name] = read_term(TORQUE_TERMS[name], value)
             continue
+        if name == "hold" and value is False:  # As every preset and mode can.
+            checked[name] = value
+            continue
         if preset != "accurate" and name not in _IN_EVERY_PRESET:
             raise InputError(
                 f"The setting {name!r} needs preset='accurate': "
@@ -219,7 +223,7 @@ _READERS: dict[str, tuple[Callable[[Any], Any], str]] = {
     "control_period": _POSITIVE,
     "tips": (_tips, "a list of distinct link names"),
     "rotation_vector_actions": (_switch, "True or False"),
-    "hold": (_switch, "True or False"),
+    "hold": (_switch, "True, False or None"),
     "gradient": (_gradient, "'exact' or 'implicit'"),
     "obstacles": (collisions.read_obstacles, collisions.WANTED_OBSTACLES),
     "self_collision": (_switch, "True or False"),

@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from ee_control.control.blocked_target import LAST_STEP_WIDTH, BlockedTarget
 from ee_control.control.command import Command
 from ee_control.control.pipeline import Pipeline
 from ee_control.control.settings import Settings
@@ -48,6 +49,16 @@ class StepProgram:
         return replace(self, stage="linear", report=False, anti_windup=False)
 
     @property
+    def memory(self) -> Field | None:
+        """What a step hands to the next besides its goal: the output ``memory``, which comes back
+        as ``last_memory``. That is ``latched``'s flags, or the joint targets and ``LastStep``s."""
+        if self.command.latches_goal:
+            return Field("memory", (4 * self.arm.tips,))
+        if self.command.from_last_goal and any(isinstance(x, BlockedTarget) for x in self.terms):
+            return Field("memory", (self.arm.joints + LAST_STEP_WIDTH * self.arm.tips,))
+        return None
+
+    @property
     def answer_name(self) -> str:
         """The output that has the search's answer, before any term has changed it."""
         is_changed = any(type(term).finish is not Term.finish for term in self.terms)
@@ -59,8 +70,8 @@ class StepProgram:
         fields = [joints_field(self.arm.chain), Field("action", (command.width * tips,))]
         if command.from_last_goal or command.latches_goal:
             fields.append(Field("last_goal", (7 * tips,), kind="pose"))
-        if command.latches_goal:
-            fields.append(Field("was_zero", (4 * tips,)))
+        if self.memory is not None:
+            fields.append(self.memory._replace(name="last_memory"))
         if self.stage == "linear":
             fields.append(Field("q_found", (self.arm.joints,)))
         if command.normalized:
@@ -81,7 +92,7 @@ class StepProgram:
             fields += [Field(name, kind="flag") for name in ("converged", "at_limit", "invalid")]
         if self.report:
             fields += [Field("goal", (7 * tips,), kind="pose"), Field("q_measured", joints)]
-            fields += [Field("is_zero", (4 * tips,))] if self.command.latches_goal else []
+            fields += [self.memory] if self.memory else []
         if self.answer_name == "q_found":
             fields.append(Field("q_found", joints))
         return tuple(fields)
@@ -106,6 +117,10 @@ class StepProgram:
     def probe_values(self, rng: np.random.Generator, rows: int) -> Numbers:
         given = {x.name: rng.uniform(-0.5, 0.5, (rows, *x.shape)) for x in arguments_of(self)[1:]}
         q = sample_joints(self.arm.chain, rng, rows)
+        if self.memory is not None and not self.command.latches_goal:
+            steps = given["last_memory"][:, self.arm.joints :].reshape(rows, self.arm.tips, -1)
+            steps[..., 7:14] = given["last_goal"].reshape(rows, -1, 7)  # Or it would count as new.
+            given["last_memory"][:, self.arm.joints :] = steps.reshape(rows, -1)
         return {
             **given,
             "q": q,

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import json
 import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from typing_extensions import Unpack
@@ -21,6 +23,21 @@ VARIABLE = "EE_CONTROL_SETTINGS"
 class Defaults(NamedTuple):
     backend: str
     settings: Settings
+    given: Mapping[str, Any]
+    """The settings that the user has named."""
+
+
+_underlaid: list[Mapping[str, Any]] = []
+
+
+@contextmanager
+def underlaid(settings: Mapping[str, Any]) -> Iterator[None]:
+    """Environments made in the block get these settings, without their counting as the user's."""
+    _underlaid.append(settings)
+    try:
+        yield
+    finally:
+        _underlaid.pop()
 
 
 def configure(backend: str = "auto", **settings: Unpack[ControllerSettings]) -> None:
@@ -50,7 +67,10 @@ def defaults_for(scene: Any) -> Defaults:
     # Reconfiguring rebuilds the scene, agent and controllers, but hands on this one object.
     memory = vars(release.sim_config(scene))
     if "_ee_control_defaults" not in memory:
-        memory["_ee_control_defaults"] = current()
+        now = current()
+        if _underlaid:
+            now = now._replace(settings=parse_settings(_underlaid[-1], with_torques=True))
+        memory["_ee_control_defaults"] = now
     defaults: Defaults = memory["_ee_control_defaults"]
     return defaults
 
@@ -67,4 +87,4 @@ def current() -> Defaults:
 
 def _check(backend: str = "auto", **settings: Any) -> Defaults:
     check_backend_name(backend)
-    return Defaults(backend, parse_settings(settings, with_torques=True))
+    return Defaults(backend, parse_settings(settings, with_torques=True), settings)

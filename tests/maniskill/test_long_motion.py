@@ -9,9 +9,11 @@ from scipy.spatial.transform import Rotation
 
 import ee_control.maniskill as plugin
 from benchmarks.support.reference import errors, split_pose
-from tests.support.sim import arm_of, with_gripper
+from tests.maniskill.torque import action_for, clear_table, run
+from tests.support.sim import arm_of, needs_release, place_arm, with_gripper
 
-TARGET = "pd_ee_target_delta_pose"
+TARGET, UNBOUNDED = "pd_ee_target_delta_pose", (math.inf, math.inf)
+STARTS = {"panda": [0, 0, 0, -2.2, 0, 2.2, 0.8], "fetch": [0, -0.8, 0, 1.2, 0, 0.8, 0]}
 
 
 def hand(env):
@@ -80,6 +82,63 @@ def test_max_target_lead_keeps_the_target_from_sinking_into_the_table(make, back
     assert steps <= 4
 
 
-def test_without_it_the_target_sinks(make_one):
+def test_with_an_unbounded_lead_the_target_sinks(make_one):
+    plugin.configure(max_target_lead=UNBOUNDED)
     leads, steps = press_and_lift(make_one(TARGET))
     assert leads[0] > 0.2 and steps > 8
+
+
+@pytest.mark.parametrize(
+    ("mode", "settings"),
+    [
+        ("pd_ee_target_delta_pos", {}),
+        (TARGET, {}),
+        (TARGET, {"max_joint_velocity": True}),
+        (TARGET, {"backend": "torch", "tool_offset": (0, 0, 0.01)}),
+    ],
+    ids=str,
+)
+def test_by_default_a_blocked_target_leads_by_one_action(make, mode, settings):
+    plugin.configure(**settings)
+    clear_table(env := make(mode))
+    run(env, action_for(env, 0, 0, -0.5), 40)
+    assert np.abs(target(env)[0] - hand(env)[0]).max() < 0.102
+    assert (hand(env)[0] - target(env)[0])[:, 2] == pytest.approx(0.1, abs=2e-3)
+    lowest = hand(env)[0][:, 2]
+    run(env, action_for(env, 0, 0, 0.1), 15)
+    assert (hand(env)[0][:, 2] > lowest + 0.02).all()
+
+
+def end_of_free_motion(env, action):
+    arm = arm_of(env)
+    for share in [1] * 4 + [-1] * 3 + [1] * 2 + [0] * 25:
+        env.step(action_for(env, *(share * x for x in action)))
+    return arm._target_pose.raw_pose.clone(), arm.qpos.clone()
+
+
+@pytest.mark.parametrize(
+    "action", [(0, 1, 0), (-0.5, 1, 1), (0, 0, 1, 0, 0, 1), (0, -1, 0.5, 1, 0, 0)], ids=str
+)
+@pytest.mark.parametrize(
+    "robot", ["panda", pytest.param("fetch", marks=needs_release("3.0.0b22", "its present arm"))]
+)
+def test_free_motion_at_full_speed_is_not_held_back(make_one, robot, action):
+    ends = []
+    for settings in ({}, {"max_target_lead": UNBOUNDED}):
+        plugin.configure(**settings)
+        env = make_one(TARGET, "Empty-v1", robot_uids=robot)
+        place_arm(env, arm_of(env).qpos.new_tensor(STARTS[robot]))
+        ends.append(end_of_free_motion(env, action))
+    torch.testing.assert_close(*ends, rtol=0, atol=1e-4)
+
+
+def test_softer_drives_are_not_taken_for_a_contact(make_one):
+    ends = []
+    for settings in ({}, {"max_target_lead": UNBOUNDED}):
+        plugin.configure(**settings)
+        env = make_one(TARGET)
+        env.step(action_for(env))
+        for joint in arm_of(env).joints:
+            joint.set_drive_properties(50.0, 100.0)
+        ends.append(end_of_free_motion(env, (0, 1, 0.5)))
+    torch.testing.assert_close(*ends, rtol=0, atol=1e-4)

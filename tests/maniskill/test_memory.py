@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+import ee_control.maniskill as plugin
 from ee_control import PerEnv
 from ee_control.errors import InputError
 from tests.support.odd_tensors import autograd_zero, each_unreadable, shrink
@@ -14,6 +15,7 @@ def zeros(env, width):
 
 
 def test_autograds_zero_is_a_zero_action(make):
+    plugin.configure(hold=False)  # Or a second zero action would depend on the first.
     env = make()
     env.agent.set_action(zeros(env, 7))
     expected = all_drive_targets(env.agent.robot).clone()

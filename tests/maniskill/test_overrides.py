@@ -219,6 +219,7 @@ def test_a_change_moves_the_hand_as_it_does_with_stock(make, change):
         pytest.skip("before ManiSkill 3.0.0b12 a process can be on only one path")
     if make.many and change in MEASUREMENTS and release.is_before("3.0.0b22"):
         pytest.skip("before ManiSkill 3.0.0b22 stock's many-environment step reads no pose")
+    plugin.configure(hold=False)  # Stock holds no axis whose action is zero.
     # With many environments, stock reads the measured pose only in a target mode.
     mode = "pd_ee_target_delta_pose" if make.many and change in MEASUREMENTS else "pd_ee_delta_pose"
     with our_warnings() as warned:
@@ -315,6 +316,7 @@ def as_maniskills_own(patch, owner, name, source):
     ids=["sign", "Euler order", "set_action"],
 )
 def test_a_release_with_other_conventions_is_followed(make_one, route, owner, name, source):
+    plugin.configure(hold=False)
     usual = hand_after(make_one(), lambda patch, arm: None)
     with pytest.MonkeyPatch.context() as patch:
         as_maniskills_own(patch, owner, name, source)

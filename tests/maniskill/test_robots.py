@@ -249,6 +249,7 @@ def test_random_link_lengths_follow_a_path_with_their_tools(
                 joint.pose_in_parent = sapien.Pose(usual.p * rng.uniform(0.8, 1.2), usual.q)
 
     monkeypatch.setattr(Panda, "_after_loading_articulation", stretch)
+    monkeypatch.setattr(Panda, "disable_self_collisions", True)  # Shortened links overlap.
     plugin.configure(backend, preset=preset, tool_offset=(0.02, 0, 0.05))
     env = make_many("pd_ee_target_delta_pose", "Empty-v1")
     place_arm(env, robots.near_rest(3))

@@ -254,9 +254,10 @@ def sinking_under_one_newton(env, steps, *values):
 def test_the_hold_keeps_a_loaded_hand_in_place(make):
     if make.path == "physx_cuda":
         pytest.skip("pushes on a link through PhysX's CPU interface")
+    plugin.configure(hold=False)
     plain = make(DELTA)
     assert sinking_under_one_newton(plain, 40, 0) > 5e-3
-    plugin.configure(hold=True)
+    plugin.configure()
     env = make(DELTA)
     assert env.get_obs().shape == plain.get_obs().shape
     assert sinking_under_one_newton(env, 200, 0) < 1e-3

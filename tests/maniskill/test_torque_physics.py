@@ -116,6 +116,7 @@ def test_one_environment_and_many_agree_within_a_millimetre(make_many, mode):
 
 @each_mode
 def test_actions_move_the_measured_pose_and_zero_keeps_the_orientation_goal(make_one, mode):
+    plugin.configure(hold=False)
     env = make_one(mode)
     arm = arm_of(env)
     assert arm.action_space_high.tolist() == pytest.approx([0.05] * 3 + [0.5] * 3)
@@ -296,7 +297,10 @@ def test_a_nan_row_is_damped_to_rest_and_flagged(make_many, mode):
     action[0, 1], action[1, 6] = math.nan, math.inf
     run(env, action, 8)
     assert arm.diagnostics.invalid.tolist() == [True, True, False]
-    assert (arm.qvel.abs().amax(dim=1) < 1e-3).tolist() == [True, True, False]
+    before = arm.qpos.clone()  # PhysX reports about 1e-3 rad/s for a gripping arm at rest.
+    env.step(action)
+    speed = (arm.qpos - before).abs().amax(dim=1) * env.control_freq
+    assert (speed < 1e-3).tolist() == [True, True, False]
     assert torch.equal(env.agent.controller.controllers["gripper"]._target_qpos, closed)
     assert env.get_state().isfinite().all()
     env.step(action_for(env))

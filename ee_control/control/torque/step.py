@@ -31,6 +31,7 @@ _POSTURE_RATE, _STOPPING_RATE = math.sqrt(10.0), 40.0
 _MOST_RATE_DT = 0.4  # Half of what is stable.
 _LARGEST_INPUT = 1e9  # Anything larger is a fault, and its square would be near overflow.
 _MOST_BIAS, _BIAS_SMOOTHING = 2.0, 0.15  # In rad/s, and the share of each new sample.
+_LEAST_BIAS = 2e-4  # In rad/s. Free motion stays under it.
 FLAGS = ("saturated", "gain_limited", "at_limit", "invalid")
 
 
@@ -41,7 +42,8 @@ class TorqueProgram(RobotProgram):
     """Whether the outputs have all of a ``TorqueSolution``."""
     in_simulator: bool = False
     """Whether positions and velocities are one input, and each row brings its own posture. It also
-    brings the last substep's ``velocity_bias``, and as ``q_before`` its ``q_measured`` or NaN."""
+    brings the action's ``zero_axes``, the last substep's ``velocity_bias``, and as ``q_before`` its
+    ``q_measured`` or NaN."""
 
     @property
     def arguments(self) -> tuple[Field, ...]:
@@ -49,7 +51,7 @@ class TorqueProgram(RobotProgram):
         if self.in_simulator:
             state = Field("q_and_qd", (2 * count,), "joints")
             own = (Field(x, (self.arm.joints,)) for x in ("posture", "velocity_bias", "q_before"))
-            return state, goal, *own, CONTROL_PERIOD
+            return state, goal, Field("zero_axes", (4,)), *own, CONTROL_PERIOD
         return Field("q", (count,), "joints"), Field("qd", (count,)), goal, CONTROL_PERIOD
 
     @property
@@ -83,6 +85,18 @@ def _smoothed(xp: Arrays, bias: Array, excess: Array) -> Array:
     """
     is_unknown = xp.any(~xp.less(xp.abs(excess), _MOST_BIAS))  # Or someone has moved the joints.
     return xp.where(is_unknown, bias, bias + _BIAS_SMOOTHING * (excess - bias))
+
+
+def _where_it_creeps(xp: Arrays, bias: Array, zero_axes: Array) -> Array:
+    """The bias, or zeros, so that ``osc`` otherwise gives robosuite's torques for the same state.
+
+    Under a zero translation only the damper keeps the hand still. It brings the reported velocity
+    to zero, and so the real one to minus the bias, which a grip makes millimetres a second.
+    """
+    has_no_spring = xp.any(xp.not_equal(zero_axes[:3], 0.0))
+    return xp.where(
+        has_no_spring & xp.any(xp.less(xp.constant(_LEAST_BIAS), xp.abs(bias))), bias, 0.0
+    )
 
 
 def _unless_faulty(xp: Arrays, x: Array, stand_in: Array) -> tuple[Array, Array]:
@@ -122,7 +136,10 @@ class _Step:
         if program.in_simulator:
             excess = qd - (q - values["q_before"]) / dt
             velocity_bias = _smoothed(xp, values["velocity_bias"], excess)
-            qd, remembered = qd - velocity_bias, {"velocity_bias": velocity_bias, "q_measured": q}
+            remembered = {"velocity_bias": velocity_bias, "q_measured": q}
+            if program.law == "osc":
+                velocity_bias = _where_it_creeps(xp, velocity_bias, values["zero_axes"])
+            qd = qd - velocity_bias
         inverse_mass = invert(xp, mass, task_space.pivot_floor(xp, mass))
         mobility = inverse_mass.between(xp, jacobian_t)
         total_kg = xp.sum(inertias.masses[:, 0])

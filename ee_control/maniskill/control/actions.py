@@ -6,13 +6,17 @@ import math
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+import torch
+
 from ee_control.backends.base import working_eps
+from ee_control.control.blocked_target import BlockedTarget
 from ee_control.control.command import Command
 from ee_control.control.fitting import fitted_terms
 from ee_control.control.settings import Settings
 from ee_control.control.solver.single_step import SOLVER_TYPES
 from ee_control.control.step import StepProgram
 from ee_control.control.terms import RotationScale, StepScale, Term
+from ee_control.control.terms.max_target_lead import MaxTargetLead
 from ee_control.control.terms.mimic_targets import MimicTargets
 from ee_control.errors import InputError, unknown_choice
 from ee_control.maniskill import release
@@ -27,6 +31,7 @@ _POSE_FRAMES = tuple(
     for translation in _POSITION_FRAMES
     for rotation in ("root", "body")
 )
+_NO_BOUND = 1e6
 _SOLVER_BEFORE_B22 = {"type": "pseudo_inverse"}
 
 
@@ -104,6 +109,7 @@ class LiveFields(NamedTuple):
             if normalized:
                 raise InputError("A quaternion cannot be scaled: _normalize_action must be False.")
             turned = "quaternion"
+        holds = settings.preset == "accurate" and settings.hold is not False
         return Command(
             turned if self.has_rotation else "identity" if as_stock else "keep_orientation",
             relative=bool(self.use_delta),
@@ -111,7 +117,7 @@ class LiveFields(NamedTuple):
             translation_in_tip_axes="body_translation" in self.frame,
             rotation_in_tip_axes="body_aligned" in self.frame,
             normalized=normalized,
-            latches_goal=settings.hold and bool(self.use_delta) and not self.use_target,
+            latches_goal=holds and bool(self.use_delta) and not self.use_target,
         )
 
 
@@ -150,6 +156,8 @@ def step_program(
     is_one = not isinstance(fields.alpha, PerEnv) and set(fields.alpha) == {1}
     if settings.preset == "maniskill_gpu" or (settings.preset == "accurate" and not is_one):
         terms.append(StepScale.fitted(arm, fields.alpha))
+    if anti_windup and MaxTargetLead.name not in settings.of_terms:
+        terms.append(blocked_target(controller))
     compiled = {x.name: x for x in controller._program.terms} if controller._program else {}
     for term, value in fitted_terms(arm, settings):
         is_live = term.name in own_names
@@ -171,3 +179,18 @@ def step_program(
         stage=settings.stage,
     )
     return program, program.values(settings, terms, working_eps(DTYPE), fields.solver_type)
+
+
+def blocked_target(controller: Any) -> tuple[Term, Any]:
+    """The term for the arm's action range and its drives' gains, and its value."""
+
+    def largest(*sides: Any) -> float:
+        return max(_NO_BOUND if x is None else float(torch.as_tensor(x).abs().max()) for x in sides)
+
+    config = controller._config_as_built
+    # Without a rotation in the action, nothing could turn the target back.
+    radians = rotation_field.value_in(config) if hasattr(config, "rot_lower") else None
+    # The target jumps once in each step, which adds half a step.
+    lag_steps = controller._drive_lags.longest_s() * controller.control_freq + 0.5
+    value = largest(config.pos_lower, config.pos_upper), largest(radians), lag_steps
+    return BlockedTarget(controller._arm), tuple(min(x, _NO_BOUND) for x in value)

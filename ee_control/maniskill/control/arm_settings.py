@@ -1,17 +1,23 @@
-"""One arm's settings: those that its environment was made with, and ``arm.configure``'s on top."""
+"""One arm's settings: those that its environment was made with, and ``arm.configure``'s on top.
+
+While an episode is replayed, its noted settings take the place of all that the user did not give.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any, Callable, NamedTuple
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
 
 import torch
 
 from ee_control.control.settings import Settings, parse_settings
 from ee_control.errors import InputError
 from ee_control.maniskill import release, usage
-from ee_control.maniskill.defaults import defaults_for
+from ee_control.maniskill.control import stock_values
+from ee_control.maniskill.control.resetting import IN_RESET, is_flagged
+from ee_control.maniskill.defaults import Defaults, defaults_for
 from ee_control.maniskill.simulator.joints import DTYPE, is_readable
+from ee_control.program.per_env import PerEnv
 
 
 class Configured(NamedTuple):
@@ -20,12 +26,26 @@ class Configured(NamedTuple):
     """Those that ``arm.configure`` has set."""
 
 
-class ArmSettings:
-    """Shared by an arm's controllers in every mode, and by those that reconfiguring builds."""
+class Recorded(NamedTuple):
+    settings: dict[str, Any]
+    """All that are not defaults."""
+    stock_values: dict[str, Any]
+    """``alpha`` and ``rotation_scale``, where they are not the config's."""
 
-    def __init__(self, backend: str, settings: Settings) -> None:
-        self.backend, self.of_environment = backend, settings
-        self.current = Configured(settings)
+
+class ArmSettings:
+    """Shared by an arm's controllers in every mode, and by those that reconfiguring builds.
+
+    Attributes:
+        explicit: What the user gave to either ``configure``. A task's own calls do not count.
+    """
+
+    def __init__(self, defaults: Defaults) -> None:
+        self.backend, self.of_environment = defaults.backend, defaults.settings
+        self.current, self.explicit = Configured(defaults.settings), dict(defaults.given)
+        self.warned_of: set[str] = set()
+        self._recorded: Recorded | None = None
+        self._tasks_tensors: dict[str, PerEnv] = {}
 
     @classmethod
     def of(cls, arm: Any) -> ArmSettings:
@@ -33,25 +53,61 @@ class ArmSettings:
         # Reconfiguring rebuilds the scene, agent and controllers, but hands on this one object.
         arms = vars(release.sim_config(arm.scene)).setdefault("_ee_control_arms", {})
         key = (arm.articulation.name, frozenset(arm.config.joint_names))
-        found: ArmSettings = arms.setdefault(key, cls(*defaults_for(arm.scene)))
+        found: ArmSettings = arms.setdefault(key, cls(defaults_for(arm.scene)))
         return found
 
-    def change(self, changes: Mapping[str, Any], prepare: Callable[[], None]) -> None:
-        """``prepare`` readies the arm for ``current``. If it raises, the old settings return."""
+    def change(self, changes: Mapping[str, Any], arm: Any) -> None:
+        """For ``arm.configure``. If it raises, the old settings return."""
+        is_by_task = is_flagged(arm.scene, IN_RESET)
+        tensors = {name: x for name, x in changes.items() if isinstance(x, PerEnv)}
+        if is_by_task and self._recorded is not None:
+            changes = tensors
+        self._replace({**self.current.settings.changed(), **changes}, changes, arm)
+        self._tasks_tensors = {k: x for k, x in self._tasks_tensors.items() if k not in changes}
+        if is_by_task:
+            self._tasks_tensors.update(tensors)
+        else:
+            self.explicit.update(changes)
+
+    def replay(self, recorded: Recorded, arm: Any) -> None:
+        """A task keeps its ``PerEnv``s, as it may write into them during the episode."""
+        self._tasks_tensors = {
+            name: x for name, x in self._tasks_tensors.items() if name in recorded.settings
+        }
+        settings = {**recorded.settings, **self._tasks_tensors}
+        if self._recorded is None or recorded.settings != self._recorded.settings:
+            self._replace(settings, settings.keys() - self.of_environment.changed().keys(), arm)
+        self._recorded = recorded
+        self.write_recorded_values(arm.config)
+
+    def write_recorded_values(self, config: Any) -> None:
+        """Call it at each reset, when the task has drawn its own and may have rebuilt the arm."""
+        if self._recorded is None:
+            return
+        for name, own in self._tasks_tensors.items():
+            if (value := self._recorded.settings.get(name)) is not None:
+                rows = value.tensor if isinstance(value, PerEnv) else own.tensor.new_tensor([value])
+                own.tensor.detach().copy_(rows.reshape(len(rows), *own.tensor.shape[1:]))
+        stock_values.replace(config, self._recorded.stock_values)
+
+    def _replace(self, values: Mapping[str, Any], changed: Iterable[str], arm: Any) -> None:
         before, names = self.current
-        settings = parse_settings({**before.changed(), **changes}, with_torques=True)
+        settings = parse_settings(values, with_torques=True)
         if settings.tips != before.tips:
             raise InputError(
                 "The setting tips decides the action space, so a live arm cannot change it. "
                 "Give it to ee_control.maniskill.configure before making the environment."
             )
-        old, self.current = self.current, Configured(settings, names.union(changes))
+        old_tools = arm._tools_in_tips()
+        old, self.current = self.current, Configured(settings, names.union(changed))
         try:
-            prepare()
+            arm._prepare()
         except BaseException:
             self.current = old
-            prepare()
+            arm._prepare()
             raise
+        if settings.of_terms.get("tool_offset") != before.of_terms.get("tool_offset"):
+            arm._retool(old_tools)
 
     def own(self) -> dict[str, Any]:
         """Those that differ from the environment's."""

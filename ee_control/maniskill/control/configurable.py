@@ -62,11 +62,12 @@ class ConfigurableController(StatefulController):
         takes a float32 ``(num_envs, ...)`` tensor on the simulation's device. If anything is
         wrong, nothing changes. See docs/settings.md for the meanings, frames and units.
         """
-        old_tools, old_hand = self._tools_in_tips(), self._target_pose
-        self._arm_settings.change(settings, self._prepare)
-        if old_hand is not None and "tool_offset" in settings:
-            # The same pose of the arm, or a virtual target would pull the new tool to the old one.
-            self._target_pose = retooled(old_hand, old_tools, self._tools_in_tips())
+        self._arm_settings.change(settings, self)
+
+    def _retool(self, old_tools: list[Any]) -> None:
+        """The same pose of the arm, or a virtual target would pull the new tool to the old one."""
+        if self._target_pose is not None:
+            self._target_pose = retooled(self._target_pose, old_tools, self._tools_in_tips())
 
     def _tools_in_tips(self) -> list[Any]:
         setting = self._settings.of_terms.get("tool_offset")

@@ -18,6 +18,7 @@ from ee_control.backends.base import Compiled, Kernel
 from ee_control.backends.chooser import choose
 from ee_control.backends.fused.launch import as_next_input
 from ee_control.backends.modes import outside_transforms
+from ee_control.control.blocked_target import BlockedTarget
 from ee_control.control.collision.settings import needs_scene
 from ee_control.control.command import Command
 from ee_control.control.fitting import fitted_chain
@@ -29,16 +30,20 @@ from ee_control.maniskill.control import (
     graphs,
     own_goals,
     poses,
+    rotation_field,
     routes,
 )
-from ee_control.maniskill.control.actions import LiveFields, frame_of, step_program
+from ee_control.maniskill.control.actions import LiveFields, blocked_target, frame_of, step_program
 from ee_control.maniskill.control.arm_settings import ArmSettings, check_per_env
 from ee_control.maniskill.control.collisions import Collisions
 from ee_control.maniskill.control.configurable import ConfigurableController
 from ee_control.maniskill.control.on_tensors import OnTensors
+from ee_control.maniskill.control.stock_values import as_field_value
 from ee_control.maniskill.control.watch import Watch
-from ee_control.maniskill.simulator import drive_targets, wrapping
+from ee_control.maniskill.simulator import drive_targets, edits, wrapping
+from ee_control.maniskill.simulator.gains import DriveLags
 from ee_control.maniskill.simulator.joints import DTYPE, as_rows, connect
+from ee_control.program.per_env import PerEnv
 from ee_control.tensors import Argument, Call, Placement, joints_argument, per_env_arguments
 
 
@@ -70,7 +75,9 @@ class EEPosController(ConfigurableController):
         self._is_gpu_sim = release.is_gpu_sim(self.scene)
         self._placement = Placement(self.device, DTYPE)
         self._arm_settings, self._config_as_built = ArmSettings.of(self), copy.copy(self.config)
+        self._edits = edits.follow(self.articulation)
         self._use_robots(self._read_robots())
+        self._drive_lags = DriveLags(self.articulation, self._arm.joint_names)
         self._tip_links = [self.articulation.links_map[name] for name in self._chain.tips]
         self.ee_link = self._tip_links[0]
         self.ee_link_idx = self.articulation.links.index(self.ee_link)
@@ -110,7 +117,21 @@ class EEPosController(ConfigurableController):
         if solver is not self._solver:
             self._solver, self._solver_watch = solver, None
 
+    def _follow_edits(self) -> None:
+        """The robot's joints or drives were set. Masses do not matter here."""
+        if edits.JOINTS in self._edits:
+            self._what_was_read = None
+            self._watch.expire()
+        if edits.DRIVES in self._edits:
+            self._drive_lags.unread |= self._edits[edits.DRIVES]
+            in_use = self._values.get(BlockedTarget.name)
+            if in_use is not None and in_use != blocked_target(self)[1]:
+                self._watch.expire()
+        self._edits.clear()
+
     def _current_route(self) -> routes.Route:
+        if self._edits:
+            self._follow_edits()
         if self._watch.sees_change():
             self._prepare()
         self._collisions.refresh()
@@ -131,7 +152,7 @@ class EEPosController(ConfigurableController):
         program, self._values = step_program(self, fields, takes_goal=route.name != "kernel")
         self.backend, self._compiled = self._compile(program)
         self._program, self._reads_actors = program, needs_scene(self._settings.obstacles)
-        self._target_pose = self._target_pose  # As a tensor, which any backend can read.
+        self._adopt_state()
         width = program.command.width * len(self._tip_links)
         if route.name != "kernel":
             width = self.single_action_space.shape[0]
@@ -142,6 +163,20 @@ class EEPosController(ConfigurableController):
         self._on_tensors = OnTensors(self._compiled, program, self._values, self._placement)
         self.__dict__.pop("_reach", None)
         self._watch = self._router.watch(route)
+
+    def _changed_stock_values(self) -> dict[str, Any]:
+        """For a recording's note: ``alpha``, and the rotation's scale if it is not as built."""
+        self._current_route()
+        alpha, scale, field = (
+            self._fields.alpha,
+            self._fields.rotation_scale,
+            rotation_field.in_use(),
+        )
+        found = {} if not isinstance(alpha, PerEnv) and set(alpha) == {1} else {"alpha": alpha}
+        if isinstance(scale, tuple):
+            as_built = rotation_field.value_in(self._config_as_built)
+            scale = None if scale == as_field_value(as_built, 1, 3, self.device) else scale
+        return found if scale is None else {**found, field: scale}
 
     def _compile(self, program: StepProgram) -> tuple[str, Compiled]:
         if program not in self._compiled_programs:
@@ -155,6 +190,8 @@ class EEPosController(ConfigurableController):
 
         docs/actions.md gives its frames and units in each mode.
         """
+        if self._edits:
+            self._follow_edits()
         if graphs.is_capturing(self._placement.device):
             graphs.refuse_unless_ready(self._kernel is not None and not self._watch.sees_change())
             graphs.fix_addresses(self, self._carried(), self._kernel)
@@ -172,10 +209,11 @@ class EEPosController(ConfigurableController):
         kernel = self._kernel or self._connect()
         if self._reads_actors:
             self._collisions.refresh()
-        if self._command.from_last_goal and self._outputs is not None and not self._from_outputs:
-            outputs = kernel(command, as_next_input(self._outputs, "goal"))
+        if self._outputs is not None and not self._from_outputs:
+            state = [as_next_input(self._outputs, name) for name in self._state_outputs]
         else:
-            outputs = kernel(command, *self._state_inputs())
+            state = self._state_inputs()
+        outputs = kernel(command, *state)
         self._outputs, self._from_outputs, self._step = outputs, {}, 0
         if graphs.was_captured(self):
             for name in self._carried():

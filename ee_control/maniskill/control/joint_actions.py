@@ -50,17 +50,20 @@ def action_to_hold(part: Any, like: Tensor) -> Tensor:
 
 
 def action_to_set(part: Any, targets: Tensor) -> Tensor:
-    """The action, within its range, for a joint position controller's ``(num_envs, K)`` targets."""
+    """The action, within its range, for a joint position controller's ``(..., K)`` targets."""
     if part.config.use_delta:
         targets = targets - (part._target_qpos if part.config.use_target else part.qpos)
-    action = _normalized(part, _driven(part, targets))
+    driven = _driven(part, targets)
+    # A mode that also takes velocities gets zeros for them.
+    rest = part.single_action_space.shape[0] - driven.shape[-1]
+    action = _normalized(part, torch.nn.functional.pad(driven, (0, rest)))
     return action.clamp(-1.0, 1.0) if part._normalize_action else action
 
 
 def _driven(part: Any, per_joint: Tensor) -> Tensor:
     """A mimic controller has fewer actions than joints; before b21, only the first."""
     first = slice(part.single_action_space.shape[0])
-    return per_joint[:, getattr(part, "control_joint_indices", first)]
+    return per_joint[..., getattr(part, "control_joint_indices", first)]
 
 
 def _normalized(part: Any, action: Tensor) -> Tensor:

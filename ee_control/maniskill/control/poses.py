@@ -38,6 +38,11 @@ def to_rotation_vector(quaternion: Tensor) -> Tensor:
     return torch.where(w < 0, -vector, vector)
 
 
+def from_rotation_vector(vector: Tensor) -> Tensor:
+    half_angle = 0.5 * vector.norm(dim=-1, keepdim=True)
+    return torch.cat([half_angle.cos(), 0.5 * torch.sinc(half_angle / math.pi) * vector], dim=-1)
+
+
 def to_euler_xyz(quaternion: Tensor) -> Tensor:
     """ManiSkill's ``(..., 3)`` angles. They come from the sum and the difference of the outer two,
     so that the rotation stays right where the middle one is a quarter turn."""

@@ -9,8 +9,27 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ee_control.maniskill import release
+
+IN_RESET = "in a reset"
+"""The flag of an environment whose task, and not its user, is at work."""
 RESETTING = "_ee_control_resetting"
 """A scene's attribute for the ``env_idx`` of the partial reset that is under way."""
+
+
+@contextmanager
+def flagged(env: Any, name: str) -> Iterator[None]:
+    """Sets a flag of a ``BaseEnv`` for the block. Its scenes see it, also if it reconfigures."""
+    flags = vars(release.sim_config(env)).setdefault("_ee_control_flags", [])
+    flags.append(name)
+    try:
+        yield
+    finally:
+        flags.remove(name)
+
+
+def is_flagged(scene: Any, name: str) -> bool:
+    return name in vars(release.sim_config(scene)).get("_ee_control_flags", ())
 
 
 def mask_of(scene: Any, env_idx: Any) -> Tensor:

@@ -183,7 +183,9 @@ def _check_settings(route: Route, settings: Settings, tips: int) -> None:
     """A setting that the route cannot honour must not be dropped, as it may keep a robot safe."""
     lost = ["several tips"] if tips > 1 and route.name != "kernel" else []
     if route.name == "stock":
-        lost += [name for name in settings.changed() if name != "preset"]
+        lost += [
+            k for k, value in settings.changed().items() if k != "preset" and value is not False
+        ]
     if lost:
         raise InputError(
             f"ee_control cannot honour {', '.join(lost)} on the route {route}. "

@@ -1,7 +1,8 @@
-"""Read ``rot_lower`` and ``alpha``, which stock multiplies by a ``(num_envs, width)`` tensor."""
+"""``rot_lower`` and ``alpha``, which stock multiplies by a ``(num_envs, width)`` tensor."""
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ee_control.backends.modes import outside_transforms
+from ee_control.maniskill.control import rotation_field
 from ee_control.maniskill.simulator.joints import DTYPE, is_readable
 from ee_control.program.per_env import PerEnv
 
@@ -38,6 +40,20 @@ def as_field_value(
         return tuple(np.broadcast_to(array.astype(float), (1, width))[0].tolist())
     with outside_transforms():
         return _per_env(torch.tensor(array.tolist(), dtype=DTYPE, device=device), num_envs)
+
+
+def replace(config: Any, values: Mapping[str, Any]) -> None:
+    """Set ``alpha`` and ``rotation_scale``. One that an earlier call set and this lacks returns."""
+    before = vars(config).setdefault("_ee_control_replaced", {})
+    vars(config).update(before)
+    fields = {}
+    if "alpha" in values:
+        solver = getattr(config, "delta_solver_config", {})
+        fields["delta_solver_config"] = {**solver, "alpha": values["alpha"]}
+    if "rotation_scale" in values:
+        fields[rotation_field.in_use()] = values["rotation_scale"]
+    config._ee_control_replaced = {name: getattr(config, name, {}) for name in fields}
+    vars(config).update(fields)
 
 
 def _broadcasts(shape: tuple[int, ...], num_envs: int, width: int) -> bool:

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from ee_control.errors import InputError
-from ee_control.maniskill.control import graphs
-from ee_control.maniskill.control.resetting import RESETTING, mask_of, resetting
+from ee_control.maniskill.control import default_hold, graphs
+from ee_control.maniskill.control.resetting import IN_RESET, RESETTING, flagged, mask_of, resetting
 from ee_control.maniskill.control.subcontrollers import OUR_ARMS, arms_of, beside_our_arms
 from ee_control.maniskill.patches.patch import argument
 from ee_control.maniskill.torque import modes
@@ -36,7 +36,8 @@ def reset(stock: Any, env: Any, *args: Any, **kwargs: Any) -> Any:
         # Any other restore during a reset is the task's own, and holds the last episode's goal.
         setattr(env, _AFTER_RESET, [])
     try:
-        return stock(env, *args, **kwargs)
+        with flagged(env, IN_RESET):
+            return stock(env, *args, **kwargs)
     finally:
         getattr(scene, "__dict__", {}).pop(RESETTING, None)
         for part in vars(env).pop(_AFTER_RESET, ()):
@@ -128,8 +129,10 @@ def set_state(stock: Any, env: Any, *args: Any, **kwargs: Any) -> Any:
     """The flat vector holds the controller's state too, where stock stops reading."""
     result = stock(env, *args, **kwargs)
     state, env_idx = argument(args, kwargs, 0, "state"), argument(args, kwargs, 1, "env_idx")
-    if any(_state_of(part) for _, part in _parts(env)):
-        unflattened, width = _unflattened(env.get_state_dict(), state, 0)
+    with default_hold.left_out(env):
+        like = env.get_state_dict() if any(_state_of(x) for _, x in _parts(env)) else None
+    if like is not None:
+        unflattened, width = _unflattened(like, state, 0)
         if width == state.shape[1]:
             _restore(env, {"controller": unflattened["controller"]}, env_idx)
     return result

@@ -23,8 +23,9 @@ from ee_control.control.torque.fitting import limited_gains_message
 from ee_control.control.torque.step import FLAGS
 from ee_control.impedance import TorqueSolution
 from ee_control.maniskill import release
-from ee_control.maniskill.control import graphs, routes
+from ee_control.maniskill.control import default_hold, graphs, routes
 from ee_control.maniskill.control.arm_settings import ArmSettings
+from ee_control.maniskill.control.overrides import overridden
 from ee_control.maniskill.control.tools import Tools, retooled
 from ee_control.maniskill.control.watch import Watch
 from ee_control.maniskill.simulator import edits, inertias, streams, torques
@@ -33,6 +34,8 @@ from ee_control.maniskill.torque.kernels import Kernels, SimulatedArm
 from ee_control.maniskill.torque.state import StatefulTorqueController
 from ee_control.mechanics import rotations
 from ee_control.tensors import Placement
+
+_WIDE = 1024.0  # Bounds that pass a scaled action through the kernel as it is.
 
 
 class TorqueController(StatefulTorqueController):
@@ -56,6 +59,7 @@ class TorqueController(StatefulTorqueController):
         # A task builds its scene after the controller, and may change the robot then or later.
         self._edits = edits.follow(self.articulation)
         self._read_robot()
+        default_hold.watch(self)
         chain = self._robot.arm.chain
         self.ee_link, self.root_link = (
             self.articulation.links_map[x] for x in (chain.tip, chain.base)
@@ -95,8 +99,11 @@ class TorqueController(StatefulTorqueController):
         self.backend, self._is_unchecked = self._kernels.backend, True
         tool, per_env = self._settings.of_terms.get("tool_offset"), self._settings.per_env()
         self._tools = Tools(tool, self._robot.arm, self.scene.num_envs, self._placement.device)
+        replaced = overridden(self, routes.SCALING_METHODS) + overridden(*routes.SCALING_FUNCTIONS)
+        self._scales_by_methods = bool(replaced) or not self._normalize_action
+        own = ("_arm_settings.current", "config.frame", "_normalize_action")
         self._watch = Watch(
-            [(self, ("_arm_settings.current", "config.frame"))],
+            [(self, (*own, *routes.SCALING_METHODS)), routes.SCALING_FUNCTIONS],
             [(value, ["tensor"]) for value in per_env.values()],
         )
 
@@ -135,14 +142,18 @@ class TorqueController(StatefulTorqueController):
         They last through resets, reconfiguration and changes of the control mode. If anything is
         wrong, nothing changes. See docs/compliance.md.
         """
-        old_tools = self._tools.in_tips()
-        self._arm_settings.change(settings, self._prepare)
-        if self._memory is not None and "tool_offset" in settings:
-            # The same pose of the arm, or the goal would pull the new tool to the old one.
-            goal = retooled(self._target_pose, old_tools, self._tools.in_tips()).raw_pose
-            self._remember(self._memory._replace(goal_pose=goal))
+        self._arm_settings.change(settings, self)
         if self._memory is not None and settings.keys() & {"stiffness", "damping_ratio"}:
             self._check_gains()
+
+    def _tools_in_tips(self) -> list[Any]:
+        return self._tools.in_tips()
+
+    def _retool(self, old_tools: list[Any]) -> None:
+        """The same pose of the arm, or the goal would pull the new tool to the old one."""
+        if self._memory is not None:
+            goal = retooled(self._target_pose, old_tools, self._tools.in_tips()).raw_pose
+            self._remember(self._memory._replace(goal_pose=goal))
 
     def set_drive_property(self) -> None:
         """Switch the arm's drives off. Leaving the mode switches them on again."""
@@ -169,6 +180,7 @@ class TorqueController(StatefulTorqueController):
 
     def reset(self) -> None:
         self._warn_if(self._substeps and not self._has_warned and self._was_limited())
+        self._arm_settings.write_recorded_values(self.config)
         super().reset()
         self._turn_gravity()
 
@@ -181,9 +193,13 @@ class TorqueController(StatefulTorqueController):
             graphs.refuse_unless_ready(not has_changed)
             graphs.fix_addresses(self, ("_memory", "_commanded"), self._kernels)
         kernels, memory = self._kernels_to_step(), self._remembered()
-        bounds = (
-            as_rows(x, _expanded(getattr(self, x), shape), shape, device) for x in routes.BOUNDS
-        )
+        if self._scales_by_methods:
+            scaled = as_rows("The scaled action", self._preprocess_action(action), shape, device)
+            action, wide = scaled / _WIDE, torch.full_like(scaled, _WIDE)
+            bounds = [-wide, wide]
+        else:
+            each = ((x, _expanded(getattr(self, x), shape)) for x in routes.BOUNDS)
+            bounds = [as_rows(name, bound, shape, device) for name, bound in each]
         outputs = kernels.goal(action, *bounds, memory.goal_pose, memory.zero_axes)
         self._memory = memory._replace(goal_pose=outputs["goal"], zero_axes=outputs["is_zero"])
         self._commanded = outputs["commanded"]
@@ -201,10 +217,13 @@ class TorqueController(StatefulTorqueController):
         if not self._are_joints_fetched:
             torques.fetch_joints(self.articulation)
         self._are_joints_fetched = False
-        # Between control steps anything may move the joints. robosuite's law takes qvel as it is.
-        is_continued = self._substep > 0 and self.config.law != "osc"
+        # Between control steps anything may move the joints. With an explicit hold, robosuite's
+        # law takes qvel as it is.
+        is_continued = self._substep > 0 and (
+            self.config.law != "osc" or self._settings.hold is None
+        )
         q_before = self._substeps[-1]["q_measured"] if is_continued else kernels.unknown_q
-        outputs = kernels.substep(self._commanded, memory.posture, memory.velocity_bias, q_before)
+        outputs = kernels.substep(self._commanded, *memory[1:], q_before)
         self._memory = memory._replace(velocity_bias=outputs["velocity_bias"])
         self._substeps.append(outputs)
         self._substep = (self._substep + 1) % self._sim_steps
@@ -224,8 +243,10 @@ class TorqueController(StatefulTorqueController):
 
     def _check_gains(self) -> None:
         if not self._has_warned:
-            goal, _, posture, bias = self._remembered()
-            self._warn_if(self._kernels.limits_gains(goal, posture, bias))
+            self._warn_if(self._kernels.limits_gains(*self._remembered()))
+
+    def _holds_by_default(self) -> bool:
+        return self.config.law == "impedance" and self._settings.hold is None
 
     def _was_limited(self) -> bool:
         return bool(self._substeps[-1]["gain_limited"].any())

@@ -127,7 +127,7 @@ class Kernels:
             relative=True,
             translation_in_tip_axes="body_translation" in frame_of(config),
             rotation_in_tip_axes="body_aligned" in frame_of(config),
-            latches_goal=settings.hold,
+            latches_goal=config.law == "impedance" if settings.hold is None else settings.hold,
         )
         goal_terms, torque_terms = (tuple(x for x, _ in own) for own in (of_goal, of_torques))
         programs = (

@@ -78,6 +78,12 @@ class StatefulTorqueController(BaseController):
         else:
             self._memory = None
 
+    def _let_go(self, mask: Tensor) -> None:
+        """The next zero translation aims at wherever the hand is then, where ``mask`` is set."""
+        if self._memory is not None:
+            zero_axes = self._memory.zero_axes.masked_fill(mask[:, None], 0.0)
+            self._memory = self._memory._replace(zero_axes=zero_axes)
+
     def _saved_state(self) -> dict[str, Tensor]:
         """What an environment's ``get_state_dict`` holds. None of it is observed."""
         return self._remembered()._asdict()
