@@ -34,6 +34,7 @@ from ee_control.maniskill.cpu_batches import allow_cpu_batches
 from ee_control.maniskill.defaults import configure
 from ee_control.maniskill.demos.conversions import action_to_joint_targets, joint_targets_to_action
 from ee_control.maniskill.demos.moving import move_to_pose
+from ee_control.maniskill.demos.recorded_settings import use_recorded_settings
 from ee_control.maniskill.demos.tracking import action_to_follow
 from ee_control.maniskill.headless import allow_missing_vulkan
 from ee_control.maniskill.modes import add_ee_modes
@@ -52,6 +53,7 @@ __all__ = [
     "move_to_pose",
     "register",
     "unregister",
+    "use_recorded_settings",
 ]
 
 register()

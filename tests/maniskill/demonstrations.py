@@ -1,6 +1,7 @@
 """Record scripted picks, and replay files, with ManiSkill's own tools."""
 
 import json
+import warnings
 
 import gymnasium as gym
 import h5py
@@ -78,3 +79,10 @@ def arrays(path, group="traj_0"):
     with h5py.File(path, "r") as file:
         file[group].visititems(visit)
     return found
+
+
+def warnings_of(call):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        result = call()
+    return result, {str(w.message) for w in caught if "ee_control" in w.filename}

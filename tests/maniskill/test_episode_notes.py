@@ -37,8 +37,10 @@ def test_each_episode_has_the_values_of_its_first_step(make_many, tmp_path):
         for length in (3, 2, 1, 8, 9)
     ]
     note = saved["ee_control"]
-    assert (note["format_version"], note["settings"]["max_iterations"]) == (2, 20)
-    with pytest.warns(UserWarning, match=r"episodes with settings of their own.*arm\.configure"):
+    assert (note["format_version"], note["settings"]["max_iterations"]) == (3, 20)
+    with pytest.warns(
+        UserWarning, match=r"episodes with settings of their own.*use_recorded_settings"
+    ):
         io_utils.load_json(path.with_suffix(".json"))
 
 
@@ -52,13 +54,3 @@ def test_stocks_own_values_are_noted_too(make_many, tmp_path):
     env.close()
     notes = [episode["ee_control"]["arm"] for episode in description(path)["episodes"]]
     assert notes == [{"alpha": [0.25]}, {"alpha": [0.5]}, {"alpha": [1.0]}]
-
-
-def test_a_recording_without_such_settings_keeps_the_first_format(make_one, tmp_path):
-    env, path = recorder(make_one(), tmp_path / "moves.h5"), tmp_path / "moves.h5"
-    env.reset(seed=0)
-    env.step(torch.zeros(1, 7))
-    env.close()
-    saved = description(path)
-    assert saved["ee_control"]["format_version"] == 1
-    assert "ee_control" not in saved["episodes"][0]

@@ -1,6 +1,7 @@
 """Every entry of the table, against a later ManiSkill and against other libraries' patches."""
 
 import functools
+import itertools
 import warnings
 from contextlib import contextmanager
 from types import SimpleNamespace
@@ -71,6 +72,7 @@ def calls(request, tmp_path_factory):
         "CombinedController.before_simulation_step": (agent.controller,),
         "BaseEnv.__init__": (task, 1),
         "BaseEnv.reset": (task, 0, {}),
+        "BaseEnv.get_state": (task,),
         "BaseEnv.get_state_dict": (task,),
         "BaseEnv.set_state_dict": (task, task.get_state_dict(), None),
         "BaseEnv.set_state": (task, task.get_state(), None),
@@ -182,10 +184,11 @@ def test_another_librarys_later_patch_outlives_ours(group, patch):
 
 
 def test_a_buried_patch_does_nothing_and_acts_once_when_registered_again(tmp_path):
-    path = tmp_path / "file.json"
-    path.write_text('{"ee_control": 1}')
+    names = itertools.count()  # Each file is warned about once.
 
     def count_warnings():
+        path = tmp_path / f"{next(names)}.json"
+        path.write_text('{"ee_control": 1, "episodes": [{"control_mode": "pd_ee_pose"}]}')
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             io_utils.load_json(path)

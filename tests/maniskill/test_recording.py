@@ -2,7 +2,6 @@
 
 import math
 import shutil
-import warnings
 from importlib import import_module
 
 import h5py
@@ -18,15 +17,16 @@ from ee_control import EEControlError
 from ee_control.backends.versions import installed_version
 from ee_control.control.settings import Settings
 from ee_control.maniskill import release
+from ee_control.maniskill.control import rotation_field
 from tests.maniskill.conftest import _stock
 from tests.maniskill.demonstrations import (
     arrays,
     description,
-    edit_description,
     make_env,
     record_picks,
     recorder,
     replay,
+    warnings_of,
 )
 from tests.support import robots
 from tests.support.sim import arm_action, arm_of, needs_release, with_gripper
@@ -53,13 +53,6 @@ def record_moves(path, mode="pd_ee_target_delta_pose", steps=4, **arguments):
         env.step(with_gripper(arm_action(arm_of(env.unwrapped), 0.3)))
     env.close()
     return path
-
-
-def warnings_of(call):
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        result = call()
-    return result, {str(w.message) for w in caught if "ee_control" in w.filename}
 
 
 @pytest.mark.parametrize(
@@ -112,8 +105,7 @@ def test_a_stock_recording_has_no_note_and_replays_and_loads(tmp_path):
     with _stock():
         path = record_moves(tmp_path / "stock.h5", "pd_ee_delta_pose")
     assert "ee_control" not in description(path)
-    saved, (message,) = warnings_of(lambda: replay(path, "--allow-failure"))
-    assert "configure(preset='maniskill_cpu')" in message
+    saved = replay(path, "--allow-failure")
     stocks, ours = arrays(path), arrays(saved)
     assert ours.keys() == stocks.keys() - {"rewards"}
     np.testing.assert_allclose(ours["obs"][:, :7], stocks["obs"][:, :7], atol=1e-3)
@@ -124,7 +116,6 @@ def test_a_stock_recording_has_no_note_and_replays_and_loads(tmp_path):
 def test_a_stock_cpu_recording_replays_with_many_environments(make_many, tmp_path):
     with _stock():
         path = record_moves(tmp_path / "stock.h5", "pd_ee_delta_pose", steps=20)
-    plugin.configure(preset="maniskill_cpu")
     options = ("-b", "physx_cuda", "--use-first-env-state", "--allow-failure")
     saved, warned = warnings_of(lambda: replay(path, *options))
     assert not warned
@@ -143,45 +134,44 @@ def test_the_note_has_the_environments_settings_in_strict_json(tmp_path):
     recorder(env, tmp_path / "empty.h5").close()
     note = description(tmp_path / "empty.h5")["ee_control"]
     assert note.pop("settings").items() >= {("max_joint_step", "Infinity"), ("max_iterations", 5)}
-    assert note == {"format_version": 1, "version": installed_version("ee-control") or "unknown"}
+    assert note.pop("rotation_field") in ("rot_lower", "rot_upper")
+    assert note == {"format_version": 3, "version": installed_version("ee-control") or "unknown"}
 
 
-def test_replay_warns_only_when_the_settings_differ(tmp_path):
+def test_another_reader_is_warned_only_when_the_settings_differ(tmp_path):
     plugin.configure(max_iterations=5)
     path = record_moves(tmp_path / "moves.h5")
     assert description(path)["ee_control"]["settings"].keys() == Settings().as_dict().keys()
-    saved, warned = warnings_of(lambda: replay(path, "--allow-failure"))
-    assert not warned
-    saved.unlink()
+    assert not warnings_of(lambda: ManiSkillTrajectoryDataset(str(path)))[1]
     plugin.configure()
-    _, (message,) = warnings_of(lambda: replay(path, "--allow-failure"))
+    _, (message,) = warnings_of(lambda: ManiSkillTrajectoryDataset(str(path)))
     assert f"'max_iterations' was 5 and is {Settings.max_iterations}." in message
-
-
-def test_a_note_from_the_future_does_not_stop_a_replay(picks):
-    edit_description(picks, lambda data: data.update(ee_control={"format_version": 3}))
-    saved, (message,) = warnings_of(lambda: replay(picks))
-    assert "newer ee_control (format 3)" in message
-    assert arrays(saved)["success"][-1]
 
 
 @pytest.mark.parametrize(
     ("changes", "words"),
     [
         ({}, None),
-        ({"settings": {"max_joint_step": 1}, "more": 0}, None),
-        ({"version": "0.0.1"}, "'version' was '0.0.1' and is"),
-        ({"settings": {"later": [1, 2]}}, "'later' was [1, 2] and is unknown"),
-        ({"settings": {"preset": {}}}, "'preset' was {} and is 'accurate'"),
+        (
+            {
+                "settings": {"max_joint_step": 1, "max_iterations": 12.0},
+                "more": 0,
+                "version": "0.0.1",
+            },
+            None,
+        ),
+        ({"format_version": 4}, "newer ee_control (format 4)"),
+        ({"settings": {"later": [1, 2]}}, "later"),
+        ({"settings": {"preset": {}}}, "preset"),
         ({"settings": None}, "damaged"),
         ({"format_version": "1"}, "damaged"),
         (None, "damaged"),
     ],
 )
 def test_notes_of_every_kind_load(tmp_path, changes, words):
-    version = installed_version("ee-control") or "unknown"
-    note = {"format_version": 1, "version": version, "settings": {}}
+    note = {"format_version": 1, "rotation_field": rotation_field.in_use(), "settings": {}}
     data = {"ee_control": None if changes is None else {**note, **changes}}
+    data["episodes"] = [{"episode_id": 0, "control_mode": "pd_ee_delta_pose"}]
     io_utils.dump_json(tmp_path / "a.json", data)
     load_json = io_utils.load_json
     loaded, warned = warnings_of(lambda: load_json(tmp_path / "a.json"))

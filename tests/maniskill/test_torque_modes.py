@@ -247,8 +247,8 @@ def test_a_recording_notes_its_settings_and_replays(tmp_path, mode):
     description = demonstrations.description(path)
     assert description["ee_control"]["settings"]["stiffness"] == [300, 30]
     assert description["episodes"][1]["ee_control"] == {"arm": {"damping_ratio": 1}}
-    with pytest.warns(UserWarning, match="settings of their own"):
-        again = demonstrations.replay(path, "--use-first-env-state", "--allow-failure")
+    plugin.configure("torch")
+    again = demonstrations.replay(path, "--use-first-env-state", "--allow-failure")
     recorded, replayed = map(demonstrations.arrays, (path, again))
     goal = "env_states/controller/arm/goal_pose"
     np.testing.assert_allclose(replayed[goal], recorded[goal], atol=1e-4)
@@ -365,3 +365,21 @@ def test_bad_input_is_named(make_one):
 def test_stock_has_no_torque_modes(make_one):
     stock, ours = (make_one(stock=x).agent.supported_control_modes for x in (True, False))
     assert ours == stock + TORQUE_MODES
+
+
+@each_mode
+@pytest.mark.parametrize("name", ["_preprocess_action", "_clip_and_scale_action"])
+def test_a_replaced_scaling_method_is_called(make, mode, name):
+    env = make(mode)
+    arm, action = arm_of(env), action_for(env, 0.5, 0, 1)
+
+    def commanded():
+        arm.set_action(action[:, :6])
+        return arm._target_pose.p - arm.ee_pose_at_base.p
+
+    usual = commanded()
+    stock = getattr(arm, name)
+    setattr(arm, name, lambda x: -3 * stock(x))
+    torch.testing.assert_close(commanded(), -3 * usual, rtol=0, atol=1e-5)
+    delattr(arm, name)
+    torch.testing.assert_close(commanded(), usual, rtol=0, atol=1e-6)

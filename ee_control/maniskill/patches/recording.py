@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-import warnings
 from typing import Any
 
 import numpy as np
 from mani_skill.utils import common, io_utils
 
 from ee_control.errors import InputError
+from ee_control.maniskill.control import default_hold
 from ee_control.maniskill.control.subcontrollers import OUR_ARMS, arms_in
-from ee_control.maniskill.demos import notes, stock_recordings
+from ee_control.maniskill.demos import notes
+from ee_control.maniskill.patches import replay
 from ee_control.maniskill.patches.patch import argument
 from ee_control.maniskill.torque.controller import TorqueController
 
@@ -34,16 +35,6 @@ def convert(stock: Any, *args: Any, **kwargs: Any) -> Any:
                 "ee-control convert INPUT.h5 OUTPUT.h5 --control-mode MODE"
             )
     return stock(*args, **kwargs)
-
-
-def load_json(stock: Any, *args: Any, **kwargs: Any) -> Any:
-    data, filename = stock(*args, **kwargs), argument(args, kwargs, 0, "filename")
-    if isinstance(data, dict) and notes.KEY in data:
-        for problem in notes.problems_with(data[notes.KEY]):
-            warnings.warn(f"{str(filename)!r} {problem}", stacklevel=1)
-    elif isinstance(data, dict):
-        stock_recordings.warn_unless_preset_fits(filename, data)
-    return data
 
 
 def start(stock: Any, recorder: Any, *args: Any, **kwargs: Any) -> None:
@@ -77,7 +68,7 @@ def flush(stock: Any, recorder: Any, *args: Any, **kwargs: Any) -> Any:
     }
     for entry, index in zip(episodes[before:], envs):
         notes.add_to_episode(recorder._json_data[notes.KEY], entry, known.get(index, {}))
-    if any(notes.KEY in entry for entry in episodes[before:]):
+    if episodes[before:]:
         io_utils.dump_json(recorder._json_path, recorder._json_data, indent=2)
     return result
 
@@ -104,6 +95,7 @@ def reset(stock: Any, recorder: Any, *args: Any, **kwargs: Any) -> Any:
     Between reset and step, ``replay_trajectory`` overwrites each entry of the last recorded state
     with the source file's, which has no such part if it is from another mode or release.
     """
+    replay.before_reset(recorder)
     result = _settled(stock, recorder, *args, **kwargs)
     states = getattr(recorder._trajectory_buffer, "state", None)
     if isinstance(states, dict) and ("controller" in states or arms_in(recorder, OUR_ARMS)):
@@ -113,13 +105,14 @@ def reset(stock: Any, recorder: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _settled(stock: Any, recorder: Any, *args: Any, **kwargs: Any) -> Any:
-    aside = vars(recorder).pop("_ee_control_aside", None)
-    if aside is not None:
-        states = recorder._trajectory_buffer.state
-        states.update(aside)
-        # All of it: with one environment, replay_trajectory has put the source's second state here.
-        _replace_last(states, common.to_numpy(recorder.base_env.get_state_dict()))
-    return stock(recorder, *args, **kwargs)
+    with default_hold.left_out(recorder.unwrapped):
+        aside = vars(recorder).pop("_ee_control_aside", None)
+        if aside is not None:
+            states = recorder._trajectory_buffer.state
+            states.update(aside)
+            # All of it: with one environment, replay_trajectory has put the second state here.
+            _replace_last(states, common.to_numpy(recorder.base_env.get_state_dict()))
+        return stock(recorder, *args, **kwargs)
 
 
 def _replace_last(states: Any, state: Any) -> None:

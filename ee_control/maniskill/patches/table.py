@@ -7,9 +7,9 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from ee_control.maniskill import cpu_batches, modes, release
-from ee_control.maniskill.control import combined
+from ee_control.maniskill.control import combined, default_hold
 from ee_control.maniskill.control.controllers import EEPosController, EEPoseController
-from ee_control.maniskill.patches import episodes, recording
+from ee_control.maniskill.patches import episodes, recording, replay
 from ee_control.maniskill.patches.patch import Patch
 from ee_control.maniskill.simulator import drive_targets, streams, tendons, wrapping
 from ee_control.maniskill.torque import modes as torque_modes
@@ -82,6 +82,8 @@ TABLE = (
         (
             Patch(_ENV, "reset", episodes.reset),
             Patch(_ENV, "get_state_dict", episodes.get_state_dict),
+            Patch(_ENV, "get_state", default_hold.get_flat_state),
+            Patch(_ARTICULATION, "qpos", replace=default_hold.letting_go),
             Patch(_ENV, "set_state_dict", episodes.set_state_dict),
             Patch(_ENV, "set_state", episodes.set_state),
             Patch(_AGENT, "get_state", episodes.get_agent_state),
@@ -136,17 +138,16 @@ TABLE = (
         ),
     ),
     Group(
-        "warn about a recording that was made with other settings",
-        (Patch("mani_skill.utils.io_utils", "load_json", recording.load_json),),
+        "replay and merge recordings with the settings that they note",
+        (Patch("mani_skill.utils.io_utils", "load_json", replay.load_json),),
     ),
-    Group(
-        "do the same in a module that has imported that function before the plugin",
-        (
-            Patch(
-                "mani_skill.trajectory.dataset", "load_json", recording.load_json, if_imported=True
-            ),
-        ),
-        since=None,
+    *(
+        Group(
+            "do the same in a module that has imported that function before the plugin",
+            (Patch(f"mani_skill.trajectory.{x}", "load_json", replay.load_json, if_imported=True),),
+            since=None,
+        )
+        for x in ("dataset", "merge_trajectory")
     ),
     Group(
         "stop ManiSkill's converter where a setting changes what an action means",
