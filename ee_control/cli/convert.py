@@ -1,23 +1,28 @@
-"""``ee-control convert``: a trajectory file from a joint mode to an end-effector mode."""
+"""``ee-control convert``: a trajectory file from one position mode to another."""
 
 from __future__ import annotations
 
 import importlib
 import os
-import signal
 import sys
-import threading
-from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Sequence
+from contextlib import closing
 from pathlib import Path
 
 import torch
 from tqdm import tqdm
 
 import ee_control.maniskill as plugin
+from ee_control.cli.signals import ending_as_by_ctrl_c
 from ee_control.errors import InputError
 from ee_control.maniskill.demos import trajectories
-from ee_control.maniskill.demos.retargeting import Converted, Retargeter, reason_not_to_batch
+from ee_control.maniskill.demos.retargeting import (
+    CLOSE_M,
+    REPORT,
+    Converted,
+    Retargeter,
+    reason_not_to_batch,
+)
 
 _has_gpu = torch.cuda.is_available
 _VERDICTS = {True: "success", False: "failure", None: "not judged by this task"}
@@ -46,6 +51,13 @@ def run_convert(
     successes = [entry["success"] for entry in description["episodes"] if "success" in entry]
     verdict = f", of which {sum(successes)} succeed" if successes else ""
     print(f"Wrote {str(destination)!r}: {len(description['episodes'])} episodes{verdict}.")
+    deviations_m = [entry[REPORT]["max_deviation_m"] for entry in description["episodes"]]
+    if strayed := sum(not x <= CLOSE_M for x in deviations_m):
+        print(
+            f"ee-control: {strayed} of them stray over {1e3 * CLOSE_M:.0f} mm from their recorded "
+            f"paths, by up to {1e3 * max(deviations_m):.0f} mm. See {REPORT!r} in the JSON.",
+            file=sys.stderr,
+        )
 
 
 def _import(modules: Sequence[str]) -> None:
@@ -80,30 +92,8 @@ def _report(converted: Converted) -> str:
     entry, source = converted.entry, converted.source
     line = f"{source.name}: {_VERDICTS[entry.get('success')]}, {entry['elapsed_steps']} steps"
     if entry["elapsed_steps"] != len(source.actions):
-        line += f" (recorded: {len(source.actions)})"
+        line += f" ({entry[REPORT]['growth']:.2f} times the recorded {len(source.actions)})"
+    line += f", at most {1e3 * entry[REPORT]['max_deviation_m']:.1f} mm off the recorded path"
     if entry.get("success") is False and source.entry.get("success") is False:
         line += "; it was recorded as a failure"
     return line
-
-
-@contextmanager
-def ending_as_by_ctrl_c() -> Iterator[None]:
-    """So that a job scheduler's SIGTERM, or a closed terminal, also removes unfinished files."""
-    if threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    numbers = [getattr(signal, x) for x in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, x)]
-    # One that is ignored, as under nohup, stays so.
-    heeded = [number for number in numbers if signal.getsignal(number) != signal.SIG_IGN]
-    before = {number: signal.signal(number, _interrupt) for number in heeded}
-    try:
-        yield
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
-
-
-def _interrupt(*_: object) -> None:
-    """A closing terminal sends two signals, and the second must not stop the cleaning up."""
-    if not isinstance(sys.exc_info()[1], KeyboardInterrupt):
-        raise KeyboardInterrupt

@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 import torch
 
+import ee_control.maniskill as plugin
 from benchmarks.support import gpu_buffers, many_envs
 from ee_control.cli import convert, main
 from ee_control.errors import InputError
@@ -95,7 +96,7 @@ def test_picks_still_succeed_and_maniskill_replays_them(folder, capsys):
     assert after.items() >= before.items()
     output = folder / "out.h5"
     assert_same_motion(folder / "picks.h5", output, "traj_2")
-    assert description(output)["ee_control"]["format_version"] == 1
+    assert description(output)["ee_control"]["format_version"] == 3
     assert description(output)["env_info"]["env_kwargs"]["control_mode"] == "pd_ee_delta_pose"
     replayed = arrays(replay(output, "--count", "1"))
     assert replayed["success"][-1]
@@ -132,7 +133,7 @@ def test_it_says_why_it_takes_one_episode_at_a_time(folder, monkeypatch, capsys,
     assert main(["convert", "short.h5", "out.h5"]) == 0
     printed = capsys.readouterr().out
     assert reason in printed.splitlines()[0]
-    assert "traj_1: failure, 2 steps; it was recorded as a failure" in printed
+    assert "2 steps, at most 0.0 mm off the recorded path; it was recorded as a failure" in printed
     observations = (arrays(folder / name, "traj_1")["obs"][0] for name in ("short.h5", "out.h5"))
     np.testing.assert_allclose(*observations, atol=1e-5)
 
@@ -159,12 +160,122 @@ def record_jump(path, robot, jump):
     env.close()
 
 
-def test_a_target_beyond_one_action_gets_more_steps(folder, capsys):
-    record_jump(folder / "jump.h5", "panda", [0, 0, 0, 0, 0, 0, 0.25, 0])
-    assert main(["convert", "jump.h5", "out.h5", "-c", "pd_ee_target_delta_pose"]) == 0
-    assert "4 steps (recorded: 2)" in capsys.readouterr().out
-    turns = np.linalg.norm(arrays(folder / "out.h5")["actions"][:, 3:6], axis=1)
-    assert turns == pytest.approx([1, 1, 0.5, 0], abs=1e-2)
+def record_motion(path, mode, policy, steps=50, seeds=(0, 1), **arguments):
+    env = recorder(make_env(mode, **arguments), path)
+    for seed in seeds:
+        env.reset(seed=seed)
+        start, size = env.unwrapped.agent.robot.get_qpos().clone(), env.action_space.shape[-1]
+        for step in range(steps):
+            env.step(policy(size, step, start))
+    env.close()
+    return path
+
+
+def at_random(size, *_):
+    return 2 * torch.rand(1, size) - 1
+
+
+def swaying(size, step, _):
+    return 0.5 * torch.cos(1.3 * torch.arange(size) + step / 4)[None]
+
+
+def with_velocities(_, step, start):
+    """The hand reaches about 0.33 m/s."""
+    swing, angle = torch.tensor([[0.26, -0.15, 0, 0.15, 0, 0, 0.15]]), (step + 1) / 10
+    position, velocity = start[:, :7] + swing * (1 - np.cos(angle)), 2 * swing * np.sin(angle)
+    return torch.cat([position, velocity, torch.ones(1, 1)], dim=1)
+
+
+def hand_path(path, episode):
+    """By the simulator's own link poses, in the recorded states."""
+    arguments = description(path)["env_info"]["env_kwargs"]
+    env = make_env("pd_joint_pos", robot_uids=arguments.get("robot_uids", "panda")).unwrapped
+    env.reset(seed=0)
+    found = []
+    for state in robot_states(arrays(path, f"traj_{episode}")):
+        env.agent.robot.set_state(torch.tensor(state)[None])
+        found.append(env.agent.tcp.pose.p[0].numpy().copy())
+    env.close()
+    return np.array(found)
+
+
+def distance_m(points, path):
+    dense = np.concatenate([np.linspace(a, b, 300) for a, b in zip(path, path[1:])])
+    to_path = np.linalg.norm(points[:, None] - dense, axis=-1).min(axis=1).max()
+    return max(to_path, np.linalg.norm(points[-1] - path[-1]))
+
+
+needs_fetch = needs_release("3.0.0b22", "Fetch's present control modes")
+
+
+@pytest.mark.parametrize(
+    ("recorded", "policy", "mode", "most_growth", "robot"),
+    [
+        ("pd_joint_pos_vel", with_velocities, "pd_ee_delta_pose", 1, "panda"),
+        ("pd_joint_pos_vel", with_velocities, "pd_joint_pos", 1, "panda"),
+        ("pd_joint_delta_pos", at_random, "pd_ee_delta_pose", 2.5, "panda"),
+        ("pd_joint_delta_pos", at_random, "pd_ee_target_delta_pose", 3, "panda"),
+        ("pd_joint_delta_pos", swaying, "pd_joint_target_delta_pos", 1, "panda"),
+        ("pd_ee_delta_pose", swaying, "pd_joint_pos", 1, "panda"),
+        ("pd_ee_delta_pos", swaying, "pd_joint_delta_pos", 3, "panda"),
+        ("pd_ee_delta_pose", swaying, "pd_ee_target_delta_pose", 1.2, "panda"),
+        pytest.param(
+            "pd_joint_delta_pos", swaying, "pd_ee_delta_pose", 1, "fetch", marks=needs_fetch
+        ),
+    ],
+)
+def test_it_follows_the_path_and_says_how_well(
+    folder, capsys, recorded, policy, mode, most_growth, robot
+):
+    source = record_motion(folder / "in.h5", recorded, policy, robot_uids=robot)
+    assert main(["convert", "in.h5", "out.h5", "-c", mode]) == 0
+    printed = capsys.readouterr()
+    assert "stray" not in printed.err
+    for index, entry in enumerate(description(folder / "out.h5")["episodes"]):
+        report, ours = entry["ee_control_conversion"], hand_path(folder / "out.h5", index)
+        assert distance_m(ours, hand_path(source, index)) - 2e-4 < report["max_deviation_m"] <= 5e-3
+        assert report["growth"] == (len(ours) - 1) / 50 <= most_growth
+        assert f"at most {1e3 * report['max_deviation_m']:.1f} mm off" in printed.out
+    again = hand_path(replay(folder / "out.h5", "--allow-failure"), 1)
+    np.testing.assert_allclose(again, ours, atol=1e-3)
+
+
+def test_a_path_that_the_mode_cannot_follow_is_reported(folder, capsys):
+    plugin.configure(workspace=((-2, -2, 0.15), (2, 2, 2)))
+    assert main(["convert", "picks.h5", "out.h5"]) == 0
+    assert "3 of them stray over 5 mm" in capsys.readouterr().err
+    report = description(folder / "out.h5")["episodes"][0]["ee_control_conversion"]
+    found_m = distance_m(*(hand_path(folder / name, 0) for name in ("out.h5", "picks.h5")))
+    assert report["max_deviation_m"] >= found_m - 2e-4 > 0.01
+
+
+@pytest.mark.parametrize("has_states", [True, False])
+def test_it_reads_actions_by_each_episodes_settings(folder, has_states):
+    plugin.configure(rotation_vector_actions=True, max_joint_velocity=0.5)
+    source = record_motion(folder / "in.h5", "pd_ee_delta_pose", swaying, 20)
+    wanted = arrays(source, "traj_1")["obs"][:, :7]
+    plugin.configure()
+    if not has_states:
+        with h5py.File(source, "r+") as file:
+            for episode in file.values():
+                del episode["env_states"]
+    assert main(["convert", "in.h5", "out.h5", "-c", "pd_joint_pos"]) == 0
+    np.testing.assert_allclose(arrays(folder / "out.h5", "traj_1")["obs"][:, :7], wanted, atol=1e-3)
+    assert "ee_control_setup" not in description(folder / "out.h5")["episodes"][0]
+    assert main(["convert", "in.h5", "ee.h5", "-c", "pd_ee_target_delta_pose"]) == 0
+    assert description(folder / "ee.h5")["ee_control"]["settings"]["rotation_vector_actions"]
+
+
+def test_the_next_run_clears_a_killed_runs_draft(folder):
+    code = (
+        "import os; from ee_control.cli import convert, main; "
+        "convert._report = lambda _: os.kill(os.getpid(), 9); main('convert short.h5 a.h5'.split())"
+    )
+    before = contents(folder).keys()
+    assert subprocess.run([sys.executable, "-c", code]).returncode == -signal.SIGKILL
+    assert [name[0] for name in contents(folder).keys() - before] == ["."]
+    assert main(["convert", "short.h5", "out.h5"]) == 0
+    assert contents(folder).keys() - before == {"out.h5", "out.json"}
 
 
 @needs_release("3.0.0b22", "PickCube with the SO-100")
@@ -177,7 +288,7 @@ def test_a_target_past_a_joint_limit_gets_no_more_steps(folder):
     env.close()
     with h5py.File("limit.h5", "r+") as file:
         (states,) = file["traj_0/env_states/articulations"].values()
-        states[0, 13 + 4] = upper  # The wrist starts on its limit.
+        states[:, 13 + 4], states[:, 19 + 4] = upper, 0  # The wrist rests on its limit.
     assert main(["convert", "limit.h5", "out.h5"]) == 0
     assert len(arrays(folder / "out.h5")["actions"]) == 3
 
@@ -280,9 +391,11 @@ def test_a_full_disk_stops_it_at_once_and_loses_nothing(folder):
 def test_more_groups_than_hdf5_keeps_in_its_cache_are_read_back(folder):
     images = np.random.default_rng(0).integers(0, 255, (3, 64, 64, 3), np.uint8)
     groups = {str(i): {"x": np.arange(i, i + 3)} for i in range(4000)}
-    with hdf5_writer(folder / "out.h5") as write:
-        write("traj_0", groups)
-        write("traj_1", {"rgb": images})
+    with hdf5_writer(folder / "out.h5") as file:
+        file.add("traj_0", groups)
+        file.commit()
+        file.add("traj_1", {"rgb": images})
+        file.commit()
     assert np.array_equal(arrays(folder / "out.h5", "traj_1")["rgb"], images)
     firsts = {name: x[0] for name, x in arrays(folder / "out.h5").items()}
     assert firsts == {f"{i}/x": i for i in range(4000)}
@@ -309,7 +422,8 @@ def test_an_interruption_between_the_two_files_finishes_both(folder, monkeypatch
         ("must end in .h5", "short.h5 out"),
         ("Cannot write in 'absent'", "short.h5 absent/out.h5"),
         ("Did you mean 'pd_ee_delta_pos'", "short.h5 out.h5 -c pd_ee_delta_po"),
-        ("Unknown end-effector mode", "short.h5 out.h5 -c pd_joint_delta_pos"),
+        ("takes no position targets", "short.h5 out.h5 -c pd_joint_vel"),
+        ("cannot become torques", "short.h5 out.h5 -c osc_ee_delta_pose"),
         ("--import 'no_such_tasks' failed", "short.h5 out.h5 --import no_such_tasks"),
     ],
 )
@@ -335,7 +449,7 @@ def set_modes(mode):
         ("share one control mode", lambda data: data["episodes"][1].update(control_mode="x")),
         ("Did you mean 'PickCube-v1'", lambda data: data["env_info"].update(env_id="PickCub-v1")),
         ("colour", lambda data: data["env_info"]["env_kwargs"].update(colour=1)),
-        ("must be in a joint mode", set_modes("pd_ee_delta_pos")),
+        ("has torques", set_modes("osc_ee_delta_pose")),
         ("gives no position targets", set_modes("pd_joint_vel")),
     ],
 )

@@ -15,6 +15,7 @@ from ee_control.maniskill.control import goal_check, own_goals, poses, routes
 from ee_control.maniskill.control.controllers import EEPosController
 from ee_control.maniskill.control.subcontrollers import arms_in
 from ee_control.maniskill.conversions import ArmAction
+from ee_control.maniskill.demos.line import between
 from ee_control.maniskill.simulator.joints import DTYPE
 from ee_control.program.per_env import PerEnv
 from ee_control.tensors import Argument, per_env_arguments
@@ -104,9 +105,7 @@ class ArmState:
         self.start = arm._on_tensors.tool_pose.run(q)["start"]
         self._q = q.expand(*self.start.shape[:-1], -1)
 
-        self._latch: list[Tensor] = []
-        if self.command.latches_goal:
-            self._latch = arm._state_inputs() if qpos is None else self._unlatched()
+        self._state = arm._state_inputs() if qpos is None else self._unlatched()
         self._last_goal: Tensor | None = None
         if self.command.from_last_goal:
             if target_pose is None and qpos is not None:
@@ -150,7 +149,9 @@ class ArmState:
         arm, values = self.controller, self.controller._values
         if unscaled and isinstance(values.get("alpha"), PerEnv):
             values = {**values, "alpha": PerEnv(torch.ones_like(values["alpha"].tensor))}
-        state = self._latch if self._last_goal is None else [self._last_goal.flatten(-2)]
+        state = self._state
+        if self._last_goal is not None:
+            state = [self._last_goal.flatten(-2), *state[1:]]
         batch = self.check_batch("action", action)
         q, action, *others = (_as_rows(x, batch) for x in (self._q, action, *state, *arm._bounds()))
         if self._route.name == "methods":
@@ -178,12 +179,15 @@ class ArmState:
 
     def forget_target(self) -> None:
         """Move the virtual target, if there is one, back to the hand, and unlatch the goal."""
-        self._latch = self._latch and self._unlatched()
+        self._state = self._unlatched()
         if self._last_goal is not None:
             self._last_goal = self.hand_at(self.start)
 
     def _unlatched(self) -> list[Tensor]:
-        return [self.hand_at(self.start).flatten(-2), self.start.new_zeros(4 * self.tips)]
+        """The step's inputs after the action, with no past."""
+        if (memory := self.controller._program.memory) is None:
+            return []
+        return [self.hand_at(self.start).flatten(-2), self.start.new_zeros(memory.shape)]
 
     def action_for(self, joint_targets: Tensor) -> ArmAction:
         """It is saturated only by the action's range, not by what ``misses`` finds."""
@@ -193,7 +197,17 @@ class ArmState:
             raise InputError("With delta_solver_config alpha 0, no action moves the arm.")
         alpha = self._as_tensor(alpha)
         alpha = alpha.masked_fill(alpha == 0, 1.0)  # Then ``misses`` tells.
-        wanted = self.hand_at(self.start + (joint_targets - self.start) / alpha)
+        return self._action_at(self.hand_at(self.start + (joint_targets - self.start) / alpha))
+
+    def action_for_hand(self, wanted: Tensor) -> ArmAction:
+        """The same for the poses that the joint targets are to give."""
+        alpha = self._as_tensor(self.controller._values.get("alpha", (1.0,))).mean(dim=-1)
+        if "alpha" in self.controller._values:
+            share = 1 / alpha.masked_fill(alpha == 0, 1.0).expand(wanted.shape[:-2])
+            wanted = between(self.hand_at(self.start).expand_as(wanted), wanted, share)
+        return self._action_at(wanted)
+
+    def _action_at(self, wanted: Tensor) -> ArmAction:
         first = self.aimed_at(wanted)
         if self._is_exact:
             return first
@@ -204,8 +218,10 @@ class ArmState:
 
     def misses(self, action: Tensor, joint_targets: Tensor) -> Tensor:
         """``(...,)``: whether a limit or a setting keeps the action from those tips' poses."""
-        reached, wanted = self.hand_at(self.step(action)["q_target"]), self.hand_at(joint_targets)
-        distances = self.distances(reached, wanted)
+        return self.misses_pose(self.step(action)["q_target"], self.hand_at(joint_targets))
+
+    def misses_pose(self, joint_targets: Tensor, wanted: Tensor) -> Tensor:
+        distances = self.distances(self.hand_at(joint_targets), wanted)
         return (distances > distances.new_tensor(_MOST_MISS)).flatten(-2).any(dim=-1)
 
     def distances(self, reached: Tensor, wanted: Tensor) -> Tensor:
@@ -287,7 +303,10 @@ class ArmState:
         length = action[..., 3:].norm(dim=-1, keepdim=True).clamp(min=1.0)
         action = torch.cat([action[..., :3].clamp(-1.0, 1.0), action[..., 3:] / length], dim=-1)
         negligible = move.new_tensor(_NEGLIGIBLE_CLIP[: command.width])
-        whole = ((offset + scale * action - move).abs() <= negligible).flatten(-2).all(dim=-1)
+        is_met = (offset + scale * action - move).abs() <= negligible
+        if command.latches_goal:  # An axis without a range keeps its goal, and ``misses`` tells.
+            is_met = is_met | ((scale == 0) & (offset == 0))
+        whole = is_met.flatten(-2).all(dim=-1)
         return ArmAction(action.flatten(-2).to(DTYPE), ~whole)
 
     def _corrected(self, attempt: ArmAction, wanted: Tensor) -> ArmAction:

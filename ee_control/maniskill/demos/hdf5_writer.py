@@ -1,41 +1,56 @@
 """Write an HDF5 file so that a full disk is an ordinary ``OSError``.
 
 HDF5 does not recover from a write that fails: it carries on, cannot close the file, and crashes the
-process at exit. So it writes to memory, and what it wrote goes to the disk after each group.
+process at exit. So it writes to memory, and what it wrote goes to the disk at each commit.
 """
 
 from __future__ import annotations
 
 import io
 import os
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, BinaryIO, Callable
+from typing import Any, Callable
 
 import h5py  # type: ignore[import-untyped]
 
 
 @contextmanager
-def hdf5_writer(path: Path) -> Iterator[Callable[[str, Any], None]]:
-    """Gives a function that adds one group, from its name and nested dictionaries of arrays."""
+def hdf5_writer(path: Path, keep: Container[str] = ()) -> Iterator[Writer]:
+    """The file starts with those of its groups that are in ``keep``. Without any, it is new."""
+    if not keep:
+        path.write_bytes(b"")
     # Ctrl-C would make a write fail too, so HDF5 runs on a thread, which no signal interrupts.
-    with path.open("w+b") as disk, ThreadPoolExecutor(1) as thread:
-        staged = _Staged(disk)
-        opened = thread.submit(h5py.File, staged, "w")
-
-        def write(name: str, arrays: Any) -> None:
-            thread.submit(_add, opened.result(), name, arrays).result()
-            thread.submit(opened.result().flush).result()
-            staged.commit()
-
+    with _Staged(path) as staged, ThreadPoolExecutor(1) as thread:
+        opened = thread.submit(_open, staged, keep)
         try:
-            yield write
+            yield Writer(opened.result(), staged, thread)
         finally:
             thread.submit(lambda: opened.result().close()).result()
-        staged.commit()
-        os.fsync(disk.fileno())  # A network file system may report that it is full only now.
+
+
+class Writer:
+    def __init__(self, file: Any, staged: _Staged, thread: ThreadPoolExecutor) -> None:
+        self._file, self._staged, self._thread = file, staged, thread
+
+    def add(self, name: str, arrays: Any) -> None:
+        """One group, from nested dictionaries of arrays."""
+        self._thread.submit(_add, self._file, name, arrays).result()
+
+    def commit(self, publish: Callable[[], None] | None = None) -> None:
+        """Put a whole file on the disk. ``publish`` is then called, and may take it away if it
+        leaves in its place the file as it was at this commit or the one before."""
+        self._thread.submit(self._file.flush).result()
+        self._staged.commit(publish)
+
+
+def _open(staged: _Staged, keep: Container[str]) -> Any:
+    file = h5py.File(staged, "r+" if keep else "w")
+    for name in [name for name in file if name not in keep]:
+        del file[name]
+    return file
 
 
 def _add(group: Any, name: str, arrays: Any) -> None:
@@ -51,16 +66,24 @@ def _add(group: Any, name: str, arrays: Any) -> None:
 class _Staged(io.RawIOBase):
     """A file whose writes wait in memory until ``commit``."""
 
-    def __init__(self, disk: BinaryIO) -> None:
-        self._disk, self._position, self._size = disk, 0, 0
+    def __init__(self, path: Path) -> None:
+        self._path, self._position, self._size = path, 0, path.stat().st_size
         self._waiting: list[tuple[int, bytes]] = []
 
-    def commit(self) -> None:
-        for start, data in self._waiting:
-            self._disk.seek(start)
-            self._disk.write(data)
-        self._disk.truncate(self._size)
+    def commit(self, publish: Callable[[], None] | None) -> None:
+        self._write_out()
+        if publish is not None:
+            publish()
+            self._write_out()
         self._waiting.clear()
+
+    def _write_out(self) -> None:
+        with self._path.open("r+b") as disk:
+            for start, data in self._waiting:
+                disk.seek(start)
+                disk.write(data)
+            disk.truncate(self._size)
+            os.fsync(disk.fileno())  # A network file system may report that it is full only now.
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
         self._position = offset + (0, self._position, self._size)[whence]
@@ -78,9 +101,8 @@ class _Staged(io.RawIOBase):
 
     def readinto(self, buffer: Any) -> int:
         first, end = self._position, self._position + len(buffer)
-        found = bytearray(
-            os.pread(self._disk.fileno(), end - first, first).ljust(end - first, b"\0")
-        )
+        with self._path.open("rb") as disk:
+            found = bytearray(os.pread(disk.fileno(), end - first, first).ljust(end - first, b"\0"))
         for start, data in self._waiting:
             low, high = max(first, start), min(end, start + len(data))
             if low < high:

@@ -18,10 +18,8 @@ _SLACK = (5e-3, 3e-2)
 def between(start: Tensor, goal: Tensor, share: Tensor) -> Tensor:
     """The poses a ``(num_envs,)`` share of the way along the line and the shortest turn."""
     translation, turn = poses.move_between(start, goal)
-    share = share[:, None, None]
-    half = 0.5 * share * poses.to_rotation_vector(turn)
-    angle = half.norm(dim=-1, keepdim=True)
-    part = torch.cat([angle.cos(), half * torch.sinc(angle / torch.pi)], dim=-1)
+    share = share[..., None, None]
+    part = poses.from_rotation_vector(share * poses.to_rotation_vector(turn))
     turned = torch.nn.functional.normalize(poses.multiply(part, start[..., 3:]), dim=-1)
     return torch.cat([start[..., :3] + share * translation, turned], dim=-1)
 

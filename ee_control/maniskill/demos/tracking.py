@@ -41,7 +41,7 @@ def action_to_follow(env: Any, next_pose: Any) -> ArmAction:
     from_hand.forget_target()
     change = from_hand.step(from_hand.aimed_at(goal).action, unscaled=True)["q_target"] - arm.start
 
-    lead = _lead(arm.controller, change)
+    lead = steps_of_lead(arm.controller, change)
     overshoot = (lead - 1) * change
     excess = overshoot.abs().amax(dim=-1, keepdim=True) / _MOST_OVERSHOOT_RAD
     action, clipped = arm.action_for(arm.start + change + overshoot / excess.clamp(min=1.0))
@@ -63,19 +63,19 @@ def most_travel_per_step(arm: ArmState) -> Tensor:
     if arm.command.width > 3:
         most[..., 1] = arm._rotation_scale().abs().amin(dim=-1, keepdim=True)
     if not arm.command.from_last_goal:  # Each action must then hold the whole lead.
-        most = most / _lead(controller, most).amax(dim=-1)[:, None, None]
+        most = most / steps_of_lead(controller, most).amax(dim=-1)[:, None, None]
     # A range that forbids some direction says nothing about the speed in the others.
     return most.masked_fill(most <= 0, math.inf)
 
 
-def _lead(controller: Any, like: Tensor) -> Tensor:
+def steps_of_lead(controller: Any, like: Tensor) -> Tensor:
     """``(num_envs, N)``: how many steps' travel a steadily moving joint's target must be ahead.
 
     Its spring then balances its damper: stiffness times the mean distance to the target is damping
     times velocity. What inertia adds is small, and the next step's feedback takes it up.
     """
     config, substeps = controller.config, controller._sim_steps
-    stiffness, damping = drive_gains(controller.articulation, controller._arm.joint_names)
+    stiffness, damping = drive_gains(controller.articulation, [x.name for x in controller.joints])
     if not (stiffness > 0).all():
         env, joint = np.argwhere(~(stiffness > 0))[0]
         raise InputError(

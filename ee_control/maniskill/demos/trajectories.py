@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import os
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,6 +13,8 @@ import h5py  # type: ignore[import-untyped]
 import numpy as np
 
 from ee_control.errors import InputError
+from ee_control.maniskill.demos import notes
+from ee_control.maniskill.demos.drafts import draft_folder
 from ee_control.maniskill.demos.hdf5_writer import hdf5_writer
 
 _KINDS = {dict: "an object", list: "a list", str: "a text", int: "a whole number"}
@@ -29,7 +30,10 @@ class Episode(NamedTuple):
     """``(steps, width)``."""
     first_state: dict[str, Any] | None
     """As ``get_state_dict`` gives it, but with no batch axis."""
+    articulations: dict[str, Any]
+    """By name, their ``(steps + 1, width)`` states. Empty if the file does not have them all."""
     has_rewards: bool
+    noted: notes.Noted | None = None
 
     @property
     def name(self) -> str:
@@ -44,11 +48,11 @@ class Recording(NamedTuple):
 
 
 def read(path: Path) -> Recording:
-    """All but the observations and the later states, checked."""
+    """All but the observations and the actors' later states, checked."""
     json_path = _pair(path)[1]
     try:
         with h5py.File(path, "r") as file:
-            return _recording(file, _description(json_path))
+            recording = _recording(file, _description(json_path))
     except OSError as problem:
         reason = os.strerror(problem.errno) if problem.errno else f"not sound HDF5 ({problem})"
         raise InputError(f"Cannot read {str(path)!r}: {reason}.") from None
@@ -57,6 +61,8 @@ def read(path: Path) -> Recording:
     except (KeyError, RuntimeError, TypeError, ValueError, MemoryError) as problem:
         # What h5py raises depends on which part of the file is damaged.
         raise InputError(f"Cannot read {str(path)!r}: not sound HDF5 ({problem}).") from None
+    each = zip(recording.episodes, notes.read_all(path, recording.description))
+    return recording._replace(episodes=[episode._replace(noted=noted) for episode, noted in each])
 
 
 def _description(json_path: Path) -> Any:
@@ -109,22 +115,30 @@ def _episode(file: Any, entry: Any, where: str) -> Episode:
     if f"{name}/actions" not in file:
         raise InputError(f"The JSON lists {name}, but the file has no {name}/actions.")
     group = file[name]
-    actions = _rows(group["actions"], slice(None))
+    actions = rows_of(group["actions"], slice(None))
     is_table = isinstance(actions, np.ndarray) and actions.ndim == 2 and actions.dtype.kind in "fi"
     if not (is_table and len(actions) and np.isfinite(actions).all()):
         raise InputError(f"{name}/actions must be one robot's finite (steps, width) numbers.")
     # Not get() or items(), which take a damaged entry for an absent one.
     states = group["env_states"] if "env_states" in group else None  # noqa: SIM401
-    first_state = _rows(states, 0) if isinstance(states, h5py.Group) else None
+    first_state = rows_of(states, 0) if isinstance(states, h5py.Group) else None
     for part in ("actors", "articulations") if first_state else ():
         _check_start(f"{name}/env_states/{part}", (first_state or {}).get(part, {}))
     options = {key: value for key, value in options.items() if key != "env_idx"}
-    return Episode(entry, seed, options, actions, first_state, "rewards" in group)
+    robots = {}
+    if first_state and "articulations" in first_state:
+        robots = rows_of(group["env_states/articulations"], slice(None))
+    for robot, rows in robots.items():
+        if not np.isfinite(rows).all():
+            raise InputError(f"{name}/env_states/articulations/{robot} has NaN or infinity.")
+    robots = {robot: rows for robot, rows in robots.items() if len(rows) == len(actions) + 1}
+    return Episode(entry, seed, options, actions, first_state, robots, "rewards" in group)
 
 
-def _rows(node: Any, rows: int | slice) -> Any:
+def rows_of(node: Any, rows: int | slice) -> Any:
+    """Of a dataset, or as nested dictionaries, of all that are in a group."""
     if isinstance(node, h5py.Group):
-        return {name: _rows(node[name], rows) for name in node}
+        return {name: rows_of(node[name], rows) for name in node}
     if not node.shape or not node.shape[0]:
         raise InputError(f"{node.name[1:]} has no rows.")
     return node[rows]
@@ -171,23 +185,23 @@ class Output:
 
     @contextmanager
     def writing(self, description: dict[str, Any]) -> Iterator[Callable[[str, Any], None]]:
-        """Gives ``hdf5_writer``'s function. ``description`` is written when the block ends."""
-        folder = self._paths[0].parent
-        try:
-            with tempfile.TemporaryDirectory(prefix=".ee-control-", dir=folder) as scratch:
-                drafts = _pair(Path(scratch, "draft.h5"))
-                with hdf5_writer(drafts[0]) as write:
-                    yield write
-                drafts[1].write_text(json.dumps(description, indent=2), encoding="utf-8")
-                self._check()  # Again, as converting takes a while.
-                try:
-                    self._publish(drafts)
-                except KeyboardInterrupt:
-                    self._publish(drafts)  # One file without the other is of no use.
-                    raise
-        except OSError as problem:
-            reason = os.strerror(problem.errno) if problem.errno else problem
-            raise InputError(f"Cannot write in {str(folder)!r}: {reason}.") from None
+        """Gives a function that adds a group. ``description`` is written when the block ends."""
+        with draft_folder(self._paths[0]) as folder:
+            drafts = _pair(folder / "draft.h5")
+            with hdf5_writer(drafts[0]) as file:
+
+                def write(name: str, arrays: Any) -> None:
+                    file.add(name, arrays)
+                    file.commit()
+
+                yield write
+            drafts[1].write_text(json.dumps(description, indent=2), encoding="utf-8")
+            self._check()  # Again, as converting takes a while.
+            try:
+                self._publish(drafts)
+            except KeyboardInterrupt:
+                self._publish(drafts)  # One file without the other is of no use.
+                raise
 
     def _publish(self, drafts: tuple[Path, Path]) -> None:
         for draft, path in zip(drafts, self._paths):
