@@ -1,28 +1,14 @@
 """The processes that ``torchrun`` starts. Without it there is one rank, and nothing is shared."""
 
-import os
 from contextlib import contextmanager
 
 import torch
 from torch import distributed
 from torch.nn.parallel import DistributedDataParallel
 
+from ee_control.maniskill.ranks import count, gpu_index, index, share, sim_backend
 
-def count():
-    return int(os.environ.get("WORLD_SIZE", 1))
-
-
-def index():
-    return int(os.environ.get("RANK", 0)) if count() > 1 else 0
-
-
-def local_index():
-    """Among this machine's ranks."""
-    return int(os.environ.get("LOCAL_RANK", 0))
-
-
-def _gpu():
-    return local_index() % torch.cuda.device_count()
+__all__ = ["count", "index", "joined", "mean", "share", "shared", "sim_backend"]
 
 
 @contextmanager
@@ -32,23 +18,13 @@ def joined(has_gpu):
         yield
         return
     if has_gpu:
-        torch.cuda.set_device(_gpu())
+        torch.cuda.set_device(gpu_index())
     # Unlike NCCL, Gloo takes tensors on any device, so a rank may fall back to CPU physics.
     distributed.init_process_group("gloo")
     try:
         yield
     finally:
         distributed.destroy_process_group()
-
-
-def sim_backend():
-    """ManiSkill's name for GPU simulation on this rank's GPU."""
-    return f"physx_cuda:{_gpu()}" if count() > 1 else "gpu"
-
-
-def share(seeds):
-    """An iterator over this rank's part of a ``range``. No two ranks have a seed in common."""
-    return iter(seeds[index() :: count()])
 
 
 def shared(policy):

@@ -78,7 +78,7 @@ def train(env, seed, episodes, updates, label):
     """Returns each update's means, and those of the final policy without its noise."""
     torch.manual_seed(seed + _MOST_SEEDS * ranks.index())
     started, size = time.process_time(), env.single_action_space.shape[0]
-    seeds = ranks.share(range(1_000_000 * (seed + 1), 2**32))
+    seeds = iter(ranks.share(range(1_000_000 * (seed + 1), 2**32)))
 
     def wander(obs):
         return torch.randn(len(obs), size, device=obs.device) / torch.e
@@ -95,7 +95,7 @@ def train(env, seed, episodes, updates, label):
         curve.append({"steps": (update + 1) * _steps_per_update(episodes), **means})
         progress.set_postfix(reward=means["reward"])
     # The same goals for every run, and none that it trained on.
-    final = play(env, policy.mean, episodes, ranks.share(range(1_000_000)))[1]
+    final = play(env, policy.mean, episodes, iter(ranks.share(range(1_000_000))))[1]
     columns = {name: [point[name] for point in curve] for name in curve[0]}
     return {
         "cpu_seconds": round(time.process_time() - started, 1),

@@ -14,8 +14,14 @@ from ee_control.cli.selftest import run_selftest
 from ee_control.cli.shapes import run_shapes
 from ee_control.errors import EEControlError
 
+_INTERRUPTED = {
+    "convert": "No unfinished file was left.",
+    "record": "Every batch that had ended is saved. Run it again to carry on.",
+}
 
-def main(arguments: Sequence[str] | None = None) -> int:
+
+def main(arguments: Sequence[str] | None = None, policies: Any = None) -> int:
+    """``policies`` takes the place of ``record``'s own, by task."""
     parser = argparse.ArgumentParser(prog="ee-control")
     commands = parser.add_subparsers(dest="command", required=True)
     demo = commands.add_parser(
@@ -44,6 +50,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         action="store_true",
         help="without GPU physics, simulate many environments on the CPU, without a GPU's speed",
     )
+    _add_record(commands)
     _add_convert(commands)
     _add_shapes(commands)
 
@@ -58,8 +65,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
             run_doctor(options.json)
         elif options.command == "selftest":
             return run_selftest(options.device, options.json)
-        elif options.command == "convert":
-            return _convert(options)
+        elif options.command in _INTERRUPTED:
+            return _write_recording(options, policies)
         elif options.command == "shapes":
             run_shapes(options.robot, options.tip, options.base, options.q, options.output)
         else:
@@ -72,9 +79,28 @@ def main(arguments: Sequence[str] | None = None) -> int:
     return 0
 
 
+def _add_record(commands: Any) -> None:
+    add = commands.add_parser(
+        "record", help="record scripted demonstrations as a trajectory file"
+    ).add_argument
+    add("task", help="PickCube-v1, StackCube-v1 or PegInsertionSide-v1")
+    add("output", type=Path, help="a new .h5 file, or one to carry on; its .json goes beside it")
+    add("--episodes", type=_count, default=64, help="over all ranks, one for each seed")
+    add("--first-seed", type=int, default=0)
+    add("--num-envs", type=_count, default=64, help="at once on each rank's GPU")
+    # The policies turn the hand, which a position-only mode cannot.
+    modes = ("pd_ee_delta_pose", "pd_ee_target_delta_pose", "pd_ee_pose")
+    add("--control-mode", choices=modes, default=modes[0])
+    add(
+        "--render-backend",
+        choices=("cpu", "gpu"),
+        help="nothing is rendered now, but replaying with cameras needs the file to name one",
+    )
+
+
 def _add_convert(commands: Any) -> None:
     add = commands.add_parser(
-        "convert", help="convert a trajectory file from a joint mode to an end-effector mode"
+        "convert", help="convert a trajectory file from one position mode to another"
     ).add_argument
     add("input", type=Path, help="an .h5 file, with its .json beside it")
     add("output", type=Path, help="the new .h5 file; its .json goes beside it")
@@ -109,20 +135,25 @@ def _add_shapes(commands: Any) -> None:
     )
 
 
-def _convert(options: argparse.Namespace) -> int:
+def _write_recording(options: argparse.Namespace, policies: Any) -> int:
     try:
-        from ee_control.cli.convert import run_convert  # Late, as it needs the simulator.
+        import ee_control.maniskill  # noqa: F401  Late, and first, to say if it is missing.
+        from ee_control.cli.convert import run_convert
+        from ee_control.cli.record import run_record
 
-        run_convert(
-            options.input,
-            options.output,
-            options.control_mode,
-            options.num_envs,
-            options.overwrite,
-            options.modules,
-        )
+        if options.command == "record":
+            run_record(options, policies)
+        else:
+            run_convert(
+                options.input,
+                options.output,
+                options.control_mode,
+                options.num_envs,
+                options.overwrite,
+                options.modules,
+            )
     except KeyboardInterrupt:
-        print("ee-control: Interrupted. No unfinished file was left.", file=sys.stderr)
+        print(f"ee-control: Interrupted. {_INTERRUPTED[options.command]}", file=sys.stderr)
         return 130
     return 0
 
