@@ -126,7 +126,10 @@ def _measure(arm: Any, record: _Record) -> None:
         started = now(arm.device)
         set_action(action)
         record.seconds.append(now(arm.device) - started)
-        goal = arm.compute_target_pose(arm.ee_pose_at_base, arm._preprocess_action(action))
+        if hasattr(arm, "backend"):  # Ours holds the axes whose action is zero.
+            goal = arm._target_pose
+        else:
+            goal = arm.compute_target_pose(arm.ee_pose_at_base, arm._preprocess_action(action))
         targeted = kinematics.pose(arm._target_qpos)
         record.errors_m.append((targeted[:, :3] - goal.p).norm(dim=1))
         if len(record.errors_m) <= pick.STEPS:

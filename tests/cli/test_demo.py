@@ -121,6 +121,7 @@ def test_the_plot_shows_the_first_pick(monkeypatch, tmp_path, many):
     assert reached_mm.min() == pytest.approx(20, abs=3)
     assert reached_mm[-1] == pytest.approx(commanded_mm[-1], abs=1)
     assert np.median(misses.lines[0].get_ydata()) < 0.01
+    assert np.max(figures[0].axes[7].lines[0].get_ydata()) < 0.01  # Degrees, also while it holds.
 
 
 def test_turns_are_in_degrees_and_base_axes():
