@@ -1,13 +1,18 @@
 """A zero action keeps the hand where it is, also while it grips."""
 
+import dataclasses
+
 import pytest
 import sapien
 import torch
+from mani_skill.agents.controllers import PDJointPosControllerConfig
+from mani_skill.agents.robots import Panda
 
 import ee_control.maniskill as plugin
 from ee_control.maniskill import release
 from tests.maniskill.demonstrations import arrays, recorder
 from tests.maniskill.torque import IMPEDANCE, OSC, action_for, arm_of, run
+from tests.support import robots
 from tests.support.sim import needs_release, set_qpos
 
 DELTA = "pd_ee_delta_pose"
@@ -119,3 +124,24 @@ def test_an_arm_that_was_placed_stays_there(make, mode, how):
     set_qpos(env, qpos) if how == "set_qpos" else env.set_state(state)
     run(env, action_for(env), 20)
     assert (hand(env) - start).norm(dim=1).max() < 2e-3
+
+
+@holding_modes
+def test_an_arm_goes_along_with_the_joints_that_carry_it(make, mode):
+    class Carried(Panda):
+        @property
+        def _controller_configs(self):
+            configs = super()._controller_configs[DELTA]
+            waist, *others = self.arm_joint_names
+            configs["arm"] = dataclasses.replace(configs["arm"], joint_names=others)
+            configs["waist"] = PDJointPosControllerConfig([waist], -1.0, 1.0, 1e3, 1e2)
+            return {DELTA: configs}
+
+    env = make(mode, "Empty-v1", robot_uids=Carried)
+    set_qpos(env, torch.cat([robots.PANDA_REST, torch.zeros(2)]).repeat(env.num_envs, 1))
+    env.agent.controller.reset()
+    action, start = action_for(env), hand(env)
+    for step in range(100):
+        action[:, -1] = min(step / 200, 0.25)
+        env.step(action)
+    assert (hand(env) - start)[:, 1].min() > 0.1

@@ -38,6 +38,11 @@ class Arm(NamedTuple):
         return len(self.chain.tips)
 
     @property
+    def is_carried(self) -> bool:
+        """Whether a locked joint, such as a torso's, moves a tip too."""
+        return max(self.chain._drivers) >= self.joints
+
+    @property
     def has_few_joints(self) -> bool:
         """Whether too few of them move the tips to give each any pose."""
         return len(self.chain._drivers.intersection(range(self.joints))) < 6 * self.tips

@@ -16,11 +16,12 @@ from ee_control.control.settings import Settings
 from ee_control.control.solver.single_step import SOLVER_TYPES
 from ee_control.control.step import StepProgram
 from ee_control.control.terms import RotationScale, StepScale, Term
+from ee_control.control.terms.base import Arm
 from ee_control.control.terms.max_target_lead import MaxTargetLead
 from ee_control.control.terms.mimic_targets import MimicTargets
 from ee_control.errors import InputError, unknown_choice
 from ee_control.maniskill import release
-from ee_control.maniskill.control import rotation_field
+from ee_control.maniskill.control import default_hold, rotation_field
 from ee_control.maniskill.control.stock_values import as_field_value
 from ee_control.maniskill.simulator.joints import DTYPE
 from ee_control.program.per_env import PerEnv
@@ -101,7 +102,7 @@ class LiveFields(NamedTuple):
                 f"not {config.delta_solver_config['alpha']!r}."
             )
 
-    def command(self, normalized: bool, settings: Settings) -> Command:
+    def command(self, normalized: bool, settings: Settings, arm: Arm) -> Command:
         # Stock aims an absolute position at the identity orientation, unlike its delta modes.
         as_stock = settings.preset != "accurate" and not self.use_delta
         turned: Any = "rotation_vector" if settings.rotation_vector_actions else "euler_xyz"
@@ -109,7 +110,7 @@ class LiveFields(NamedTuple):
             if normalized:
                 raise InputError("A quaternion cannot be scaled: _normalize_action must be False.")
             turned = "quaternion"
-        holds = settings.preset == "accurate" and settings.hold is not False
+        holds = settings.preset == "accurate" and default_hold.is_on(settings, arm)
         return Command(
             turned if self.has_rotation else "identity" if as_stock else "keep_orientation",
             relative=bool(self.use_delta),
@@ -130,7 +131,7 @@ def step_program(
     """
     fields.check_solver(controller.config)
     arm, (settings, own_names) = controller._arm, controller._arm_settings.current
-    command = fields.command(bool(controller._normalize_action), settings)
+    command = fields.command(bool(controller._normalize_action), settings, arm)
     keep_orientation = command.rotation == "keep_orientation"
     if takes_goal:
         command = Command(

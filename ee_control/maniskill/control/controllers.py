@@ -147,7 +147,7 @@ class EEPosController(ConfigurableController):
         differing_robots.check_settings(self._robots, self._arm, self._settings)
         check_per_env(self._settings, self.scene.num_envs, self._placement.device)
         self._fields = fields = LiveFields.of(self, isinstance(self, PDEEPoseController))
-        self._command = fields.command(bool(self._normalize_action), self._settings)
+        self._command = fields.command(bool(self._normalize_action), self._settings, self._arm)
         self._route = route = self._router.choose(fields)
         program, self._values = step_program(self, fields, takes_goal=route.name != "kernel")
         self.backend, self._compiled = self._compile(program)

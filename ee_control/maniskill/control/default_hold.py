@@ -10,9 +10,16 @@ import weakref
 from contextlib import AbstractContextManager
 from typing import Any
 
+from ee_control.control.settings import Settings
+from ee_control.control.terms.base import Arm
 from ee_control.maniskill.control.resetting import flagged, is_flagged
 
 _ARMS, _LEFT_OUT = "_ee_control_holding", "without the default hold"
+
+
+def is_on(settings: Settings, arm: Arm, is_usual: bool = True) -> bool:
+    """Not by default in an arm that other joints carry: it would undo their motion."""
+    return is_usual and not arm.is_carried if settings.hold is None else settings.hold
 
 
 def watch(arm: Any) -> None:

@@ -52,7 +52,9 @@ class _Check:
         self._device, self._rng = arm._placement.device, np.random.default_rng(0)
         # Stock's methods get Euler angles in any case.
         self._fields = fields = fields._replace(takes_quaternion=False)
-        self._command = fields.command(bool(arm._normalize_action), Settings("maniskill_cpu"))
+        self._command = fields.command(
+            bool(arm._normalize_action), Settings("maniskill_cpu"), arm._arm
+        )
         self._hand, self._last_goal = self._poses(), self._poses()
         self._low = -0.05 - 0.1 * self._random(self._command.width).abs().float()
         self._high = 0.05 + 0.1 * self._random(self._command.width).abs().float()

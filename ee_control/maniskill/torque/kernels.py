@@ -23,7 +23,7 @@ from ee_control.control.torque.goal import GoalProgram
 from ee_control.control.torque.robot import FittedTerms, RobotProgram
 from ee_control.control.torque.step import TorqueProgram
 from ee_control.errors import InputError
-from ee_control.maniskill.control import differing_robots
+from ee_control.maniskill.control import default_hold, differing_robots
 from ee_control.maniskill.control.actions import frame_of
 from ee_control.maniskill.control.arm_settings import check_per_env
 from ee_control.maniskill.simulator import inertias, joints, torques
@@ -127,7 +127,7 @@ class Kernels:
             relative=True,
             translation_in_tip_axes="body_translation" in frame_of(config),
             rotation_in_tip_axes="body_aligned" in frame_of(config),
-            latches_goal=config.law == "impedance" if settings.hold is None else settings.hold,
+            latches_goal=default_hold.is_on(settings, arm, config.law == "impedance"),
         )
         goal_terms, torque_terms = (tuple(x for x, _ in own) for own in (of_goal, of_torques))
         programs = (
