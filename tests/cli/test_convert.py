@@ -227,6 +227,8 @@ needs_fetch = needs_release("3.0.0b22", "Fetch's present control modes")
 def test_it_follows_the_path_and_says_how_well(
     folder, capsys, recorded, policy, mode, most_growth, robot
 ):
+    if recorded == "pd_joint_pos_vel" and release.is_before("3.0.0b9"):
+        pytest.skip("this mode fails at its first reset in ManiSkill's early betas")
     source = record_motion(folder / "in.h5", recorded, policy, robot_uids=robot)
     assert main(["convert", "in.h5", "out.h5", "-c", mode]) == 0
     printed = capsys.readouterr()

@@ -28,6 +28,7 @@ from tests.support.sim import arm_of, needs_release, scale_rotations_by
 SETTINGS = {"max_joint_velocity": 0.5, "rotation_vector_actions": True}
 ACTIONS = torch.tensor([0.2, 0.3, 0.2, 0.5, -0.4, 0.6, 1.0]).repeat(12, 1)
 ACTIONS[8:, :6] = 0
+MERGE = "merge_h5" if hasattr(merge_trajectory, "merge_h5") else "merge_trajectories"
 needs_batches = needs_release("3.0.0b22", "a replay in GPU simulation that this harness can run")
 
 
@@ -141,7 +142,7 @@ def test_a_stock_recording_gets_its_preset(tmp_path):
 def test_merging_keeps_each_episodes_note(varied, tmp_path, first):
     paths = [varied, record(tmp_path / "plain.h5")]
     paths.insert(first, record_with_stock(tmp_path / "stock.h5"))
-    merge_trajectory.merge_trajectories(str(merged := tmp_path / "all.h5"), list(map(str, paths)))
+    getattr(merge_trajectory, MERGE)(str(merged := tmp_path / "all.h5"), list(map(str, paths)))
     assert np.array_equal(joints(merged), np.concatenate([joints(path) for path in paths]))
     assert_replays(merged)
     _, warned = warnings_of(lambda: io_utils.load_json(merged.with_suffix(".json")))
@@ -155,9 +156,7 @@ def test_so_does_merging_without_the_plugin(varied, tmp_path, first):
     paths, merged = [str(varied)], tmp_path / "all.h5"
     paths.insert(first, str(record_with_stock(tmp_path / "stock.h5")))
     code = "import sys, mani_skill.trajectory.merge_trajectory as m; "
-    code += (
-        "m.merge_trajectories(sys.argv[1], sys.argv[2:]); assert 'ee_control' not in sys.modules"
-    )
+    code += f"m.{MERGE}(sys.argv[1], sys.argv[2:]); assert 'ee_control' not in sys.modules"
     subprocess.run([sys.executable, "-c", code, merged, *paths], check=True)
     assert_replays(merged)
 
