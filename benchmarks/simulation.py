@@ -117,7 +117,7 @@ class Simulation:
 
     def entry(self, backend, mode, caller):
         """``backend`` is None for stock. ``caller`` is ``"arm"``, ``"agent"`` or ``"env"``."""
-        from ee_control.maniskill.stock import with_compiled_solver
+        from ee_control.maniskill.status import with_compiled_solver
 
         env, agent, actions = self.env, self.env.agent, self._actions(mode)
         with self._implementation(backend), with_compiled_solver():

@@ -23,7 +23,7 @@ try:
     from tqdm import tqdm
 
     from benchmarks import levels, plot, report, results, robots, runner, versions, workloads
-    from ee_control.cli.hardware import hardware
+    from ee_control.machine import hardware
 except ModuleNotFoundError as problem:
     sys.exit(f"{problem}. The benchmark needs what `scripts/install.sh test` installs.")
 

@@ -23,7 +23,7 @@ from benchmarks import results, tables, timing, versions
 from benchmarks.contenders import Missing, Skipped
 from benchmarks.torque_control.contenders import CONTENDERS
 from benchmarks.torque_control.problem import Problem
-from ee_control.cli.hardware import hardware
+from ee_control.machine import hardware
 
 STORED = Path(__file__).with_name("results") / "torque"
 _MOST_ERROR_NM = 5e-3

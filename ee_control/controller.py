@@ -12,7 +12,7 @@ from typing_extensions import Unpack
 
 from ee_control.backends.base import Outputs, working_eps
 from ee_control.backends.chooser import choose
-from ee_control.backends.modes import is_dynamo_compiling
+from ee_control.backends.runtime import is_dynamo_compiling
 from ee_control.control.collision.fitting import terms_from_file
 from ee_control.control.command import Command
 from ee_control.control.fitting import fitted_chain, fitted_terms

@@ -6,7 +6,7 @@ import torch
 from torch import distributed
 from torch.nn.parallel import DistributedDataParallel
 
-from ee_control.maniskill.ranks import count, gpu_index, index, share, sim_backend
+from ee_control.processes import count, gpu_index, index, share, sim_backend
 
 __all__ = ["count", "index", "joined", "mean", "share", "shared", "sim_backend"]
 

@@ -1,9 +1,8 @@
 """``ee-control record``, with the tasks and the policies of this folder."""
 
+import runpy
 import sys
 
-from ee_control.cli import main
-from envs.scripted import POLICIES
-
 if __name__ == "__main__":
-    sys.exit(main(["record", *sys.argv[1:]], POLICIES))
+    sys.argv[1:1] = ["record", "--policies", "envs.scripted"]
+    runpy.run_module("ee_control", run_name="__main__")

@@ -20,8 +20,8 @@ from mani_skill.agents.registration import REGISTERED_AGENTS
 from tqdm import tqdm
 
 import ee_control.maniskill as plugin
-from ee_control.cli.hardware import hardware
-from ee_control.maniskill import release, stock
+from ee_control.machine import hardware
+from ee_control.maniskill import release, status
 from envs import ppo, ranks
 from envs.track_pose import EPISODE_STEPS
 
@@ -39,7 +39,7 @@ def make_env(controller, robot, num_envs):
         if controller == "stock":
             plugin.unregister()
             stack.callback(plugin.register)
-            stack.enter_context(stock.with_compiled_solver())
+            stack.enter_context(status.with_compiled_solver())
         if _has_gpu():
             try:
                 backend = ranks.sim_backend()

@@ -37,7 +37,7 @@ RULES = {
         "restart only short of half way": ("is_far & xp.less(fixed.half_way, distance)", "is_far"),
         "accept the restart": ("(gains | at.restarting)", "gains"),
     },
-    "active_set.py": {
+    "search.py": {
         "others make up the rest": ("xp.only_if(at.active_set, reduced, lambda: (at.error, at.jacobian_t))", "at.error, at.jacobian_t"),
         "count the way to the bound": ("at.last_candidate - at.q, 0.0)", "0.0 * at.q, 0.0)"),
         "release a joint": ("    return candidate, xp.unless", "    return candidate, at.active_set | xp.unless"),
@@ -45,8 +45,6 @@ RULES = {
         "shorten as a whole": ("xp.where(xp.less(share, shares), shortened, clamped)", "clamped"),
         "do not shorten to nothing": ("_ON_BOUND = 1e-4", "_ON_BOUND = -1.0"),
         "do not shorten at a limit": (" & xp.less(lower, clamped) & xp.less(clamped, upper)", ""),
-    },
-    "restart.py": {
         "restart on a stall": ("gives_up | xp.less_equal", "xp.less_equal"),
         "restart at half time": ("max_iterations / 2 if", "math.inf if"),
         "no half time in a short search": (">= 12", ">= 0"),
@@ -59,6 +57,7 @@ RULES = {
         "away from the very middle": ("_LEAST_WAY = 0.1", "_LEAST_WAY = 0.0"),
         "spare idle joints": ("xp.constant(xp.eps**0.5), xp.sum", "xp.constant(-1.0), xp.sum"),
         "spare heavy joints": ("way * problem.mobility", "way"),
+        "lean toward the middle": ("(0.07, 0.3)", "(0.0, 0.0)"),
     },
     "motion_cost.py": {
         "keep the better iterate": ("is_dearer & (", "xp.flags(False) & ("),
@@ -71,9 +70,6 @@ RULES = {
         "no cost without a step bound": ("xp.less(problem.max_joint_step, math.inf)", "xp.flags(True)"),
         "take an answer that lands": ("(misses | leaps | ", "(has_cost | "),
         "but not by a leap around a limit": ("(misses | leaps | ", "(misses | "),
-    },
-    "centering.py": {
-        "lean toward the middle": ("(0.07, 0.3)", "(0.0, 0.0)"),
     },
 }
 # fmt: on

@@ -11,20 +11,9 @@ import ee_control
 
 PACKAGE = Path(ee_control.__file__).parent
 LAYERS = [
-    *("errors", "isolation", "cache", "robot", "program", "mechanics", "control", "backends"),
-    *(
-        "out",
-        "tensors",
-        "kinematics",
-        "controller",
-        "ik",
-        "dynamics",
-        "impedance",
-        "__init__",
-        "maniskill",
-        "cli",
-        "__main__",
-    ),
+    *("errors", "processes", "cache", "robot", "program", "mechanics", "control", "backends"),
+    *("machine", "tensors", "kinematics", "controller", "ik", "dynamics", "impedance"),
+    *("action_file", "action_controller", "__init__", "maniskill", "cli", "__main__"),
 ]
 
 
@@ -62,9 +51,10 @@ def test_one_folder_touches_the_physics_system():
 
 
 @pytest.mark.parametrize("folder", ["benchmarks", "envs", "examples"])
-def test_nothing_else_imports_the_tests(folder):
+def test_nothing_else_imports_the_tests_or_the_command(folder):
     for path in (Path(__file__).parents[1] / folder).rglob("*.py"):
-        assert "tests" not in [package for package, *_ in imports_of(path)], path
+        for name in imports_of(path):
+            assert name[0] != "tests" and name[:2] != ["ee_control", "cli"], path
 
 
 def run_python(code):

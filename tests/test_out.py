@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from ee_control import Chain, Controller, Kinematics, PerEnv
-from ee_control.backends import modes
+from ee_control.backends import runtime
 from ee_control.errors import InputError
 from tests.support import robots
 from tests.support.gpu import always_on_cuda
@@ -159,7 +159,7 @@ def test_autograd_notices_the_write(controller, in_place):
 
 def test_an_older_torch_is_told_of_the_write_too():
     x = torch.ones(7)
-    modes._write_nothing_into((x,))
+    runtime._write_nothing_into((x,))
     assert (x._version, x.tolist()) == (1, [1] * 7)
 
 

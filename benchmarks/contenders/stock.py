@@ -15,7 +15,7 @@ def solver(robot, device, batched):
     """Stock reads only names and indices from an articulation, so it needs no simulator here."""
     from mani_skill.agents.controllers.utils.kinematics import Kinematics
 
-    from ee_control.maniskill.stock import with_compiled_solver
+    from ee_control.maniskill.status import with_compiled_solver
 
     names = list(robot.chain.joint_names)
     root = SimpleNamespace(active_index=None, parent_link=None)

@@ -11,7 +11,7 @@ import torch
 
 from ee_control.backends import eager, fused
 from ee_control.backends.base import Backend, Compiled
-from ee_control.backends.implicit import by_recomputing, with_implicit_gradient
+from ee_control.backends.gradients import by_recomputing, with_implicit_gradient
 from ee_control.backends.peers import fast_kinematics, pytorch_kinematics
 from ee_control.backends.probe import probe
 from ee_control.backends.supervision import side_by_side

@@ -10,8 +10,12 @@ import torch
 from torch import Tensor
 
 from ee_control.backends.base import Compiled, JointBuffers, Kernel, Outputs, working_dtype
-from ee_control.backends.memory import check_cotangents
-from ee_control.backends.modes import is_transformed, needs_torch, outside_transforms
+from ee_control.backends.runtime import (
+    check_cotangents,
+    is_transformed,
+    needs_torch,
+    outside_transforms,
+)
 from ee_control.backends.torch_arrays import arrays_on
 from ee_control.mechanics.model import Model
 from ee_control.program.fields import Numbers, Program, RowFunction, arguments_of, uniforms_of

@@ -16,9 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ee_control.backends import torch_in_place
-from ee_control.backends.modes import is_transformed, outside_transforms
-from ee_control.backends.stop_flag import stop_flag_for
+from ee_control.backends.runtime import is_transformed, outside_transforms
 from ee_control.program.arrays import (
     Array,
     CapturedValue,
@@ -30,6 +28,75 @@ from ee_control.program.arrays import (
     arrays_in,
     map_arrays,
 )
+
+
+class AsyncStopFlag:
+    """The GPU reports into host memory when it gets that far, and the host reads what is there.
+
+    Launching takes longer than running, so the news is usually one pass old. Late news costs only
+    time, as a pass changes nothing in a finished row.
+    """
+
+    def __init__(self) -> None:
+        self._any_active = _flag_that_a_gpu_can_write()
+
+    def all_finished(self, active: Tensor) -> bool:
+        """Whether this pass's ``(rows,)`` flags, or an earlier one's, are known to be all clear."""
+        self._any_active.copy_(active.any(), non_blocking=True)
+        return not self._any_active.tolist()
+
+
+def stop_flag_for(arrays: Sequence[Tensor]) -> AsyncStopFlag | None:
+    """None where the number of passes must not depend on timing: a CUDA graph would keep it for
+    good, and checkpointing needs autograd to save the same tensors twice."""
+    if is_transformed() or any(x.requires_grad for x in arrays):
+        return None
+    return AsyncStopFlag() if _runs_now(arrays[0].device) else None
+
+
+def _runs_now(device: torch.device) -> bool:
+    if device.type != "cuda":
+        return False
+    with torch.cuda.device(device):
+        return not torch.cuda.is_current_stream_capturing()
+
+
+def _flag_that_a_gpu_can_write() -> Tensor:
+    """torch does not hand pinned memory out again while a copy into it is under way."""
+    return torch.ones((), dtype=torch.bool, device="cpu").pin_memory()
+
+
+# Forms of the costliest operations for many rows on a CPU, where no gradient is recorded.
+#
+# There, an operation's time is the memory that it writes. These make more calls than the forms in
+# ``torch_arrays``, and write into one result. The last axis is the batch.
+
+
+def dot(a: Tensor, b: Tensor, axis: int) -> Tensor:
+    first, *others = zip(*(x.unbind(axis) for x in torch.broadcast_tensors(a, b)))
+    total: Tensor = first[0] * first[1]
+    for pair in others:
+        total.addcmul_(*pair)
+    return total
+
+
+def cross(a: Tensor, b: Tensor, axis: int) -> Tensor:
+    product = a.new_empty(torch.broadcast_shapes(a.shape, b.shape))
+    these, those = a.unbind(axis), b.unbind(axis)
+    for i, part in enumerate(product.unbind(axis)):
+        torch.mul(these[i - 2], those[i - 1], out=part)
+        part.addcmul_(these[i - 1], those[i - 2], value=-1)
+    return product
+
+
+def eliminated(system: Tensor, least_pivots: Tensor) -> Tensor:
+    """The ``(M,)`` solution of an ``(M, M + 1)`` system, which it overwrites: Gauss-Jordan."""
+    for index, least in enumerate(least_pivots):
+        column, rest = system.narrow(1, index, 1), system[:, index + 1 :]
+        row = rest[index] / column[index].clamp(min=least)
+        rest.addcmul_(column, row, value=-1)[index] = row
+    return system[:, -1]
+
 
 # Below this, an operation costs the same however many rows it has.
 _FEW_ROWS = 128
@@ -111,12 +178,12 @@ class TorchArrays:
 
     def dot(self, a: Tensor, b: Tensor, axis: int = 0) -> Tensor:
         if self._works_in_place(a, b):
-            return torch_in_place.dot(a, b, axis)
+            return dot(a, b, axis)
         return (a * b).sum(axis)
 
     def cross(self, a: Tensor, b: Tensor, axis: int = 0) -> Tensor:
         if self._works_in_place(a, b):
-            return torch_in_place.cross(a, b, axis)
+            return cross(a, b, axis)
         product: Tensor = torch.linalg.cross(*_same_batch([a, b]), dim=axis)
         return product
 
@@ -137,7 +204,7 @@ class TorchArrays:
         # and may synchronise with the host.
         system = self.concat([matrix, rhs.unsqueeze(1)], axis=1)
         if self._works_in_place(gram, rhs):
-            return torch_in_place.eliminated(system, damping)
+            return eliminated(system, damping)
         # Under the rows [-I 0] it leaves the solution, which takes fewer calls than substituting.
         system = self.concat([system, self.constant(_minus_identity_and_zeros(size))])
         for least in damping:

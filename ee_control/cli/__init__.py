@@ -20,8 +20,7 @@ _INTERRUPTED = {
 }
 
 
-def main(arguments: Sequence[str] | None = None, policies: Any = None) -> int:
-    """``policies`` takes the place of ``record``'s own, by task."""
+def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="ee-control")
     commands = parser.add_subparsers(dest="command", required=True)
     demo = commands.add_parser(
@@ -66,7 +65,7 @@ def main(arguments: Sequence[str] | None = None, policies: Any = None) -> int:
         elif options.command == "selftest":
             return run_selftest(options.device, options.json)
         elif options.command in _INTERRUPTED:
-            return _write_recording(options, policies)
+            return _write_recording(options)
         elif options.command == "shapes":
             run_shapes(options.robot, options.tip, options.base, options.q, options.output)
         else:
@@ -91,6 +90,12 @@ def _add_record(commands: Any) -> None:
     # The policies turn the hand, which a position-only mode cannot.
     modes = ("pd_ee_delta_pose", "pd_ee_target_delta_pose", "pd_ee_pose")
     add("--control-mode", choices=modes, default=modes[0])
+    add(
+        "--policies",
+        metavar="MODULE",
+        default="ee_control.maniskill.demos.scripted",
+        help="a module whose dict POLICIES has a scripted policy for each task",
+    )
     add(
         "--render-backend",
         choices=("cpu", "gpu"),
@@ -135,14 +140,14 @@ def _add_shapes(commands: Any) -> None:
     )
 
 
-def _write_recording(options: argparse.Namespace, policies: Any) -> int:
+def _write_recording(options: argparse.Namespace) -> int:
     try:
         import ee_control.maniskill  # noqa: F401  Late, and first, to say if it is missing.
         from ee_control.cli.convert import run_convert
         from ee_control.cli.record import run_record
 
         if options.command == "record":
-            run_record(options, policies)
+            run_record(options)
         else:
             run_convert(
                 options.input,

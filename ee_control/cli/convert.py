@@ -13,7 +13,6 @@ import torch
 from tqdm import tqdm
 
 import ee_control.maniskill as plugin
-from ee_control.cli.signals import ending_as_by_ctrl_c
 from ee_control.errors import InputError
 from ee_control.maniskill.demos import trajectories
 from ee_control.maniskill.demos.retargeting import (
@@ -23,6 +22,7 @@ from ee_control.maniskill.demos.retargeting import (
     Retargeter,
     reason_not_to_batch,
 )
+from ee_control.processes import ending_as_by_ctrl_c
 
 _has_gpu = torch.cuda.is_available
 _VERDICTS = {True: "success", False: "failure", None: "not judged by this task"}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import statistics
 import warnings
 from dataclasses import dataclass, field
@@ -14,10 +15,42 @@ from tqdm import tqdm
 
 import ee_control.maniskill as plugin
 from ee_control import Chain, Kinematics
-from ee_control.cli import pick, pictures
-from ee_control.cli.timing import now
+from ee_control.cli import pictures
 from ee_control.errors import InputError
-from ee_control.maniskill import cpu_batches, release, status, stock
+from ee_control.machine import now
+from ee_control.maniskill import cpu_batches, release, status
+from ee_control.maniskill.control import rotation_field
+
+STEPS = 50
+_DESCEND_AT, _CLOSE_AT, _LIFT_AT = 12, 22, 26
+_HOVER_M = 0.05
+_M_PER_UNIT = 0.1
+
+
+def pick_action(env: Any, step: int) -> Tensor:
+    """The ``(num_envs, 7)`` action for this step: hover, descend, close, carry to the goal."""
+    hand, cube = env.agent.tcp.pose, env.cube.pose
+    action = torch.zeros(env.num_envs, 7, device=env.device)
+    action[:, 6] = 1.0 if step < _CLOSE_AT else -1.0
+    if step >= _LIFT_AT:
+        move = env.goal_site.pose.p - cube.p
+    else:
+        move = cube.p - hand.p
+        if step < _DESCEND_AT:
+            move[:, 2] += _HOVER_M
+        # A cube looks the same every quarter turn, so take the nearest face.
+        quarter = math.pi / 2
+        turn = (_yaw(cube.q) - _yaw(hand.q) + quarter / 2) % quarter - quarter / 2
+        action[:, 5] = turn / rotation_field.value_in(env.agent.controller.configs["arm"])
+    action[:, :3] = move / _M_PER_UNIT
+    return action.clamp(-1.0, 1.0)
+
+
+def _yaw(quaternion: Tensor) -> Tensor:
+    """The heading of a frame's x axis, in radians."""
+    w, x, y, z = quaternion.unbind(-1)
+    return torch.atan2(2 * (x * y + w * z), 1 - 2 * (y * y + z * z))
+
 
 _EPISODES_ON_GPU, _EPISODES_ON_CPU = 256, 16
 _MOST_IN_A_CPU_BATCH = 256  # Ours and stock's must fit in one process.
@@ -52,7 +85,7 @@ def run_demo(episodes: int | None, plot: Path | None = None, video: Path | None 
     records = {"ee_control": _run(env, resets, "ee_control")}
     plugin.unregister()
     try:
-        with stock.with_compiled_solver():
+        with status.with_compiled_solver():
             records["stock"] = _run(_make(env.num_envs, sim_backend, renders), resets, "stock")
     except RuntimeError as problem:
         # ManiSkill 3.0.0b5 does on a GPU, with torch 2.0 or 2.1.
@@ -101,11 +134,11 @@ def _run(env: Any, resets: int, label: str) -> _Record:
     arm = env.agent.controller.controllers["arm"]
     record = _Record(getattr(arm, "backend", "its own"))
     _measure(arm, record)
-    with tqdm(total=resets * pick.STEPS, desc=f"{label:>10}", unit="step") as progress:
+    with tqdm(total=resets * STEPS, desc=f"{label:>10}", unit="step") as progress:
         for seed in range(resets):
             env.reset(seed=seed)
-            for step in range(pick.STEPS):
-                info = env.step(pick.pick_action(env, step))[-1]
+            for step in range(STEPS):
+                info = env.step(pick_action(env, step))[-1]
                 if seed == 0:
                     record.first_pick.reached.append(arm.ee_pose_at_base.raw_pose[0].cpu())
                     if env.render_mode is not None:
@@ -132,7 +165,7 @@ def _measure(arm: Any, record: _Record) -> None:
             goal = arm.compute_target_pose(arm.ee_pose_at_base, arm._preprocess_action(action))
         targeted = kinematics.pose(arm._target_qpos)
         record.errors_m.append((targeted[:, :3] - goal.p).norm(dim=1))
-        if len(record.errors_m) <= pick.STEPS:
+        if len(record.errors_m) <= STEPS:
             record.first_pick.commanded.append(goal.raw_pose[0].cpu())
             record.first_pick.targeted.append(targeted[0].cpu())
 

@@ -6,16 +6,53 @@ import json
 import statistics
 from typing import Any, Callable
 
+import numpy as np
 import torch
+from torch import Tensor
 
 from ee_control import Chain, Controller, EEControlError, Kinematics, cache
 from ee_control.backends.chooser import BACKENDS
 from ee_control.backends.fused import cpu, nvrtc
-from ee_control.cli import example_arm
-from ee_control.cli.environment import line, versions
-from ee_control.cli.hardware import hardware
-from ee_control.cli.timing import now
-from ee_control.isolation import Failed, call_in_subprocess
+from ee_control.machine import hardware, line, now, versions
+from ee_control.processes import Failed, call_in_subprocess
+from ee_control.robot.chain import cut_chain
+from ee_control.robot.tree import Edge, Joint, Tree
+
+
+def chain() -> Chain:
+    """Seven joints that alternately roll and bend."""
+    links = [f"link{index}" for index in range(8)]
+    edges = [Edge(str(index), *links[index : index + 2]) for index in range(7)]
+
+    def joint(name: str) -> Joint:
+        child_in_parent = np.eye(4)
+        child_in_parent[2, 3] = 0.2
+        axis = (0.0, 1.0, 0.0) if int(name) % 2 else (0.0, 0.0, 1.0)
+        return Joint("revolute", child_in_parent, axis, -2.8, 2.8)
+
+    return cut_chain(Tree("The example arm", links, edges, joint), links[-1], None)
+
+
+def commands(rows: int, device: str | torch.device) -> tuple[Tensor, Tensor]:
+    """``(rows, 7)`` joints, and ``(rows, 6)`` moves that are in reach from them."""
+    generator = torch.Generator().manual_seed(0)
+    q = 0.6 + 0.4 * torch.rand(rows, 7, generator=generator)
+    delta = 0.04 * (torch.rand(rows, 6, generator=generator) - 0.5)
+    return q.to(device), delta.to(device)
+
+
+def largest_error(
+    kinematics: Kinematics, controller: Controller, q: Tensor, delta: Tensor
+) -> float:
+    """Of a Jacobian entry or a joint target, against ``torch`` in float64 on the CPU."""
+    exact_q, exact_delta = q.cpu().double(), delta.cpu().double()
+    exact = (
+        Kinematics(chain(), "torch", dtype=torch.float64).jacobian(exact_q),
+        Controller(chain(), "torch", dtype=torch.float64).step(exact_q, exact_delta),
+    )
+    answers = kinematics.jacobian(q), controller.step(q, delta)
+    return float(torch.stack([(a.cpu() - b).abs().max() for a, b in zip(answers, exact)]).max())
+
 
 _FORMAT_VERSION = 1
 _ROWS, _REPEATS = 1024, 7
@@ -32,7 +69,7 @@ def _examine() -> dict[str, Any]:
         "cpu": f"{hardware(torch.device('cpu'))}, {torch.get_num_threads()} threads",
         **{f"cuda:{index}": hardware(torch.device("cuda", index)) for index in gpus},
     }
-    arm = example_arm.chain()
+    arm = chain()
     return {
         "format_version": _FORMAT_VERSION,
         "versions": versions(),
@@ -74,8 +111,8 @@ def _try(name: str, arm: Chain, device: str) -> dict[str, Any]:
     except EEControlError as reason:
         return {**entry, "reason": str(reason), "error": None, "step_microseconds": None}
 
-    q, delta = example_arm.commands(_ROWS, device)
-    error = example_arm.largest_error(kinematics, controller, q, delta)
+    q, delta = commands(_ROWS, device)
+    error = largest_error(kinematics, controller, q, delta)
     seconds = []
     for _ in range(_REPEATS):
         started = now(q.device)

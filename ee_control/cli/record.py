@@ -6,6 +6,7 @@ Under ``torchrun``, each rank records its share of the seeds in a file of its ow
 from __future__ import annotations
 
 import argparse
+import importlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Callable
@@ -15,11 +16,12 @@ import torch
 from tqdm import tqdm
 
 import ee_control.maniskill as plugin
-from ee_control.cli.signals import ending_as_by_ctrl_c
+from ee_control import processes
 from ee_control.errors import InputError, unknown_choice
-from ee_control.maniskill import cpu_batches, ranks, release
-from ee_control.maniskill.demos import recorder, scripted
-from ee_control.maniskill.demos.drafts import draft_folder
+from ee_control.maniskill import cpu_batches, release
+from ee_control.maniskill.demos import recorder
+from ee_control.maniskill.demos.trajectories import draft_folder
+from ee_control.processes import ending_as_by_ctrl_c
 
 Policy = Callable[[Any], None]
 _SEEDS_END = 2**32  # NumPy's generators take no larger one.
@@ -42,9 +44,9 @@ def _make_env(task: str, control_mode: str, num_envs: int, render_backend: str |
             reason = "a seed for each environment needs ManiSkill 3.0.0b20 or later"
         else:
             try:
-                if ranks.count() > 1:
-                    torch.cuda.set_device(ranks.gpu_index())
-                backend = ranks.sim_backend()
+                if processes.rank_count() > 1:
+                    torch.cuda.set_device(processes.gpu_index())
+                backend = processes.sim_backend()
                 return gym.make(task, num_envs=num_envs, sim_backend=backend, **arguments)
             except cpu_batches.GPU_FAILURES as problem:
                 reason = f"the GPU simulation did not start ({problem.__cause__ or problem})"
@@ -52,14 +54,26 @@ def _make_env(task: str, control_mode: str, num_envs: int, render_backend: str |
     return gym.make(task, sim_backend="cpu", **arguments)
 
 
-def run_record(options: argparse.Namespace, policies: Mapping[str, Policy] | None) -> None:
-    policies = policies or scripted.POLICIES
+def _policies_in(module: str) -> Mapping[str, Policy]:
+    try:
+        policies: Mapping[str, Policy] = importlib.import_module(module).POLICIES
+    except (ImportError, AttributeError, TypeError, ValueError) as problem:
+        raise InputError(
+            f"--policies must name a module on Python's path with a dict POLICIES: {problem}."
+        ) from None
+    return policies
+
+
+def run_record(options: argparse.Namespace) -> None:
+    policies = _policies_in(options.policies)
     if options.task not in policies:
         raise InputError(unknown_choice("task", options.task, policies))
     if refusal := _problem_with(options):
         raise InputError(f"{refusal}.")
     plugin.allow_missing_vulkan()
-    seeds = ranks.share(range(options.first_seed, options.first_seed + options.episodes))
+    seeds = processes.share_of_rank(
+        range(options.first_seed, options.first_seed + options.episodes)
+    )
     path = _file_of_rank(options.output)
     with ending_as_by_ctrl_c(), draft_folder(path) as drafts:
         earlier = recorder.read_earlier_run(path, seeds)
@@ -72,7 +86,7 @@ def run_record(options: argparse.Namespace, policies: Mapping[str, Policy] | Non
         bar: dict[str, Any] = {
             "desc": path.name,
             "unit": "episode",
-            "position": ranks.local_index(),
+            "position": processes.local_rank(),
         }
         progress = tqdm(total=len(entries) + len(rest), initial=len(entries), **bar)
         with progress, recorder.recording(env, path, drafts, earlier) as (recording, save):
@@ -92,16 +106,16 @@ def _successes(entries: Sequence[Mapping[str, Any]]) -> int:
 
 
 def _file_of_rank(output: Path) -> Path:
-    if ranks.count() == 1:
+    if processes.rank_count() == 1:
         return output
     # Before the first dot, as replay_trajectory drops the rest when it names its own file.
     name, dot, rest = output.name.partition(".")
-    return output.with_name(f"{name}-rank{ranks.index()}{dot}{rest}")
+    return output.with_name(f"{name}-rank{processes.rank()}{dot}{rest}")
 
 
 def _problem_with(options: argparse.Namespace) -> str | None:
-    if options.episodes < ranks.count():
-        return f"--episodes must be at least {ranks.count()}, the number of ranks"
+    if options.episodes < processes.rank_count():
+        return f"--episodes must be at least {processes.rank_count()}, the number of ranks"
     if not 0 <= options.first_seed <= _SEEDS_END - options.episodes:
         return f"--first-seed must be from 0 to {_SEEDS_END - options.episodes}"
     if options.control_mode == "pd_ee_pose" and release.is_before("3.0.0b10"):

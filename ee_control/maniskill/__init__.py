@@ -30,9 +30,9 @@ from ee_control.maniskill.release import check_supported
 
 check_supported()
 
+from ee_control.maniskill.conversions import action_to_joint_targets, joint_targets_to_action
 from ee_control.maniskill.cpu_batches import allow_cpu_batches
 from ee_control.maniskill.defaults import configure
-from ee_control.maniskill.demos.conversions import action_to_joint_targets, joint_targets_to_action
 from ee_control.maniskill.demos.moving import move_to_pose
 from ee_control.maniskill.demos.recorded_settings import use_recorded_settings
 from ee_control.maniskill.demos.tracking import action_to_follow

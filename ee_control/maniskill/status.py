@@ -6,9 +6,12 @@ Its checks are for a process of their own, since they may switch to the inert re
 from __future__ import annotations
 
 import ctypes
-from contextlib import closing
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import gymnasium
 import torch
@@ -16,6 +19,29 @@ from sapien import physx
 
 from ee_control.maniskill import allow_missing_vulkan, configure, release
 from ee_control.maniskill.control.subcontrollers import arms_in
+
+_MODULES_WITH_SOLVER = (
+    "sapien.wrapper.pinocchio_model",
+    "mani_skill.agents.controllers.utils.kinematics",
+)
+
+
+@contextmanager
+def with_compiled_solver() -> Iterator[None]:
+    """Stock controllers built in here get the one-environment solver that a plain install has.
+
+    Once the ``pin`` package is installed, SAPIEN takes a loop in Python instead, which is tens of
+    times slower.
+    """
+    with ExitStack() as stack:
+        if sys.platform == "linux":  # Only there does SAPIEN bring its own.
+            from sapien.pysapien_pinocchio import PinocchioModel
+
+            for name in _MODULES_WITH_SOLVER:
+                if hasattr(sys.modules.get(name), "PinocchioModel"):
+                    stack.enter_context(mock.patch(f"{name}.PinocchioModel", PinocchioModel))
+        yield
+
 
 _NO_VULKAN = "no driver; install one, such as Mesa's lavapipe"
 _NO_PHYSX_GPU = (

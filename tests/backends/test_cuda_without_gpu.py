@@ -15,7 +15,7 @@ from ee_control import EEControlError, PerEnv
 from ee_control.backends import eager
 from ee_control.backends.base import JointBuffers
 from ee_control.backends.fused import cuda, launch
-from ee_control.backends.fused.driver import Driver
+from ee_control.backends.fused.cuda import Driver
 from ee_control.backends.fused.nvrtc import load_nvrtc
 from ee_control.backends.fused.source import Reversed, kernel_source, row_function
 from ee_control.control.command import Command

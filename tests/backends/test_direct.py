@@ -7,7 +7,6 @@ import torch
 from torch.autograd import forward_ad
 
 from ee_control import Controller, PerEnv
-from ee_control.backends import likeness
 from ee_control.backends.fused import direct
 from ee_control.errors import InputError
 from tests.support import robots
@@ -17,8 +16,8 @@ from tests.support.odd_tensors import autograd_zero, each_unreadable
 @pytest.fixture(autouse=True, params=["guard", "no guard"])
 def _each_way(request, monkeypatch):
     if request.param == "no guard":
-        monkeypatch.setattr(likeness, "_HAS_GUARD", False)
-    elif not likeness._HAS_GUARD:
+        monkeypatch.setattr(direct, "_HAS_GUARD", False)
+    elif not direct._HAS_GUARD:
         pytest.skip("the guard is not used on this torch")
 
 
@@ -52,7 +51,7 @@ def test_usual_calls_do_not_take_the_general_way(panda, controller, given):
 
 
 def test_a_repeated_layout_is_not_described_again(controller, given, monkeypatch):
-    if not likeness._HAS_GUARD:
+    if not direct._HAS_GUARD:
         pytest.skip("only the guard saves that")
     q, delta = given
     for out in (None, q, torch.empty(6, 7)):

@@ -16,7 +16,7 @@ import torch
 
 from ee_control import Chain, Controller, EEControlError, FallbackWarning, Kinematics
 from ee_control.backends import supervision
-from ee_control.backends.fused import cpu, size, source
+from ee_control.backends.fused import cpu, graph, source
 from ee_control.backends.fused.nvrtc import load_nvrtc
 from tests.support import programs, robots
 from tests.support.gpu import always_on_cuda
@@ -218,14 +218,14 @@ def test_at_the_deadline_auto_falls_back_and_a_name_raises(
 
 @always_on_cuda
 def test_auto_passes_over_a_kernel_that_is_too_long(chain, device, monkeypatch):
-    monkeypatch.setitem(size._MOST_STATEMENTS, device, 100)
+    monkeypatch.setitem(graph._MOST_STATEMENTS, device, 100)
     with pytest.warns(FallbackWarning, match=r"statements, over the 100 .*backend='fused'"):
         assert Controller(chain, device=device).backend == "torch"
     assert Controller(chain, "fused", device).backend == "fused"
 
 
 def test_auto_gives_up_tracing_a_huge_robot(tmp_path, monkeypatch):
-    monkeypatch.setattr(size, "_MOST_RECORDED", 5000)
+    monkeypatch.setattr(graph, "_MOST_RECORDED", 5000)
     monkeypatch.setattr(source, "print_body", lambda *_: pytest.fail("It traced to the end."))
     (tmp_path / "snake.urdf").write_text(robots.snake_urdf(24))
     chain = Chain.from_urdf(tmp_path / "snake.urdf", ["l8", "l16", "l24"])
@@ -236,7 +236,7 @@ def test_auto_gives_up_tracing_a_huge_robot(tmp_path, monkeypatch):
 
 def test_a_backward_kernel_that_is_too_long_leaves_the_step_fused(chain, monkeypatch):
     controller, by_name = Controller(chain), Controller(chain, "fused")
-    monkeypatch.setitem(size._MOST_STATEMENTS, "cpu", 100)
+    monkeypatch.setitem(graph._MOST_STATEMENTS, "cpu", 100)
     q, delta = torch.rand(3, 2, requires_grad=True), torch.zeros(3, 6)
     (expected,) = torch.autograd.grad(by_name.step(q, delta).sum(), q)
     with pytest.warns(FallbackWarning, match="Gradients use the slower.*statements"):

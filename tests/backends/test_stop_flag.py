@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from ee_control import Controller
-from ee_control.backends import stop_flag
+from ee_control.backends import torch_arrays
 from ee_control.backends.torch_arrays import arrays_on
 from tests.support import robots
 from tests.support.gpu import Operations
@@ -32,7 +32,7 @@ class LateFlag:
 def news_after(monkeypatch):
     """Takes the lag in passes, and returns the flags of the calls from then on."""
     monkeypatch.setattr(arrays_on(torch.device("cpu"), torch.float32), "_on_cpu", False)
-    monkeypatch.setattr(stop_flag, "_runs_now", lambda device: True)
+    monkeypatch.setattr(torch_arrays, "_runs_now", lambda device: True)
 
     def news_after(lag):
         flags = []
@@ -41,7 +41,7 @@ def news_after(monkeypatch):
             flags.append(LateFlag(lag))
             return flags[-1]
 
-        monkeypatch.setattr(stop_flag, "_flag_that_a_gpu_can_write", new_flag)
+        monkeypatch.setattr(torch_arrays, "_flag_that_a_gpu_can_write", new_flag)
         return flags
 
     news_after(NEVER)

@@ -9,7 +9,7 @@ import torch
 from benchmarks import memory
 from ee_control import EEControlError
 from ee_control.backends.fused import cuda
-from ee_control.backends.fused.driver import Driver
+from ee_control.backends.fused.cuda import Driver
 from tests.support.recording_driver import CONTEXT, FUNCTION, INVALID_CONTEXT, RecordingDriver
 
 # By the numbers of cuda.h: an H100's multiprocessors, and the threads that each holds.

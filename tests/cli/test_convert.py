@@ -20,7 +20,7 @@ from ee_control.cli import convert, main
 from ee_control.errors import InputError
 from ee_control.maniskill import release
 from ee_control.maniskill.demos import trajectories
-from ee_control.maniskill.demos.hdf5_writer import hdf5_writer
+from ee_control.maniskill.demos.trajectories import hdf5_writer
 from tests.maniskill.demonstrations import (
     arrays,
     description,

@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 
 import ee_control.maniskill as plugin
 from benchmarks.support import many_envs
-from ee_control.cli import demo, main, pick, pictures
+from ee_control.cli import demo, main, pictures
 from ee_control.errors import InputError
 from ee_control.maniskill import cpu_batches
 from tests.support.gpu import always_on_cuda
@@ -70,7 +70,7 @@ def test_stock_gets_its_compiled_solver(monkeypatch):
     monkeypatch.setattr(demo, "_has_gpu", lambda: False)
     monkeypatch.setattr(demo, "_measure", measure_and_look)
     monkeypatch.setattr(demo, "_MOST_IN_A_CPU_BATCH", 0)
-    monkeypatch.setattr(pick, "STEPS", 2)
+    monkeypatch.setattr(demo, "STEPS", 2)
     demo.run_demo(1)
     assert ["pysapien" in type(solver).__module__ for solver in solvers] == [True]
 
@@ -115,7 +115,7 @@ def test_the_plot_shows_the_first_pick(monkeypatch, tmp_path, many):
     assert imageio.imread(tmp_path / "pick.png").std() > 0
     heights, misses = figures[0].axes[2:4]
     commanded_mm, reached_mm = (line.get_ydata() for line in heights.lines[:2])
-    assert len(commanded_mm) == len(reached_mm) == pick.STEPS
+    assert len(commanded_mm) == len(reached_mm) == demo.STEPS
     # The hand comes down to the cube, behind its command, and settles on the last one.
     assert commanded_mm[0] + 10 < reached_mm[0]
     assert reached_mm.min() == pytest.approx(20, abs=3)

@@ -5,9 +5,9 @@ import pytest
 import torch
 from mani_skill.agents.controllers import pd_ee_pose
 
-from ee_control import Controller, FallbackWarning
+from ee_control import Controller, FallbackWarning, machine
 from ee_control.backends import versions
-from ee_control.cli import doctor, environment, main
+from ee_control.cli import doctor, main
 from ee_control.maniskill import status
 
 
@@ -71,6 +71,6 @@ def test_it_names_the_route_that_this_maniskill_gets(monkeypatch):
 
 def test_windows_is_told_that_it_is_not_supported(panda, monkeypatch):
     monkeypatch.setattr(versions, "sys", SimpleNamespace(platform="win32"))
-    assert "does not support Windows" in environment.versions()["system"]
+    assert "does not support Windows" in machine.versions()["system"]
     with pytest.warns(FallbackWarning, match="does not support Windows"):
         assert Controller(panda).backend == "torch"

@@ -14,7 +14,7 @@ import ee_control.maniskill as plugin
 from benchmarks.support import many_envs
 from ee_control.cli import main, record
 from ee_control.maniskill import release
-from ee_control.maniskill.demos import hdf5_writer
+from ee_control.maniskill.demos import trajectories
 from ee_control.maniskill.demos.scripted import POLICIES
 from tests.envs.torchrun import run_on_two_ranks
 from tests.maniskill.conftest import make_one  # noqa: F401
@@ -166,7 +166,7 @@ def test_the_files_are_whole_at_every_instant_and_a_run_carries_on_from_each(
         return call
 
     with monkeypatch.context() as patched:
-        for owner, name in ((os, "replace"), (os, "link"), (hdf5_writer._Staged, "_write_out")):
+        for owner, name in ((os, "replace"), (os, "link"), (trajectories._Staged, "_write_out")):
             patched.setattr(owner, name, copying(getattr(owner, name)))
         recorded(folder / "demos.h5", options="--episodes 2")
     listed = set()

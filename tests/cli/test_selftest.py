@@ -14,7 +14,7 @@ from ee_control.cli import main, selftest
 from ee_control.errors import BackendError
 from ee_control.maniskill import status
 from ee_control.maniskill.control.controllers import EEPosController
-from ee_control.maniskill.simulator import streams
+from ee_control.maniskill.simulator import buffers
 from tests.support.gpu import HAS_GPU, always_on_cuda, needs_gpu
 
 ON_CUDA = [name for name, check in selftest.CHECKS.items() if check.device_types != ("cpu",)]
@@ -178,7 +178,7 @@ def launch_on_the_default_stream(patch):
         ("synchronisation", spoil_step(lambda x: x.cpu().cuda())),
         (
             "physx_cuda link poses",
-            lambda x: x.setattr(streams, "ordered", lambda kernel, *_: kernel),
+            lambda x: x.setattr(buffers, "ordered", lambda kernel, *_: kernel),
         ),
     ],
 )

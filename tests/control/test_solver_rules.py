@@ -14,8 +14,8 @@ from benchmarks.support.reference import Reference, as_array, landed
 from ee_control import Chain, Controller, Kinematics
 from ee_control.backends.torch_arrays import arrays_on
 from ee_control.control.problem import Bounds, Problem, middle_of
-from ee_control.control.solver import active_set, levenberg_marquardt, motion_cost
-from ee_control.control.solver.state import Invariants, Prices, Search
+from ee_control.control.solver import levenberg_marquardt, motion_cost, search
+from ee_control.control.solver.search import Invariants, Prices, Search
 from tests.support import robots
 
 XP = arrays_on(torch.device("cpu"), torch.float64)
@@ -166,7 +166,7 @@ def test_a_step_that_passes_a_bound(room, limit, expected):
         Problem(limits, limits, None, (), None), box, *[None] * (len(Invariants._fields) - 2)
     )
     change, clamped = column(0.4, 0.4), column(room, 0.4)
-    candidate, on_bound = active_set.bounded(XP, at, fixed, change, clamped, change != clamped)
+    candidate, on_bound = search.bounded(XP, at, fixed, change, clamped, change != clamped)
     assert torch.allclose(candidate, column(room, expected))
     assert on_bound[:, 0].tolist() == [True, False]
 

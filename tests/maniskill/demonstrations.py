@@ -12,7 +12,7 @@ from mani_skill.trajectory import replay_trajectory
 from mani_skill.utils.wrappers.record import RecordEpisode
 
 import ee_control.maniskill as plugin
-from ee_control.cli import pick
+from ee_control.cli import demo
 from ee_control.maniskill import release
 from tests.support.sim import arm_of
 
@@ -27,7 +27,7 @@ def recorder(env, path):
     return RecordEpisode(env, str(path.parent), trajectory_name=path.stem, save_video=False)
 
 
-def record_picks(path, seeds, mode="pd_joint_pos", speed=0.8, steps=pick.STEPS):
+def record_picks(path, seeds, mode="pd_joint_pos", speed=0.8, steps=demo.STEPS):
     """The scripted pick's joint targets, carried out in a joint mode with stock ManiSkill."""
     teacher, env = make_env("pd_ee_delta_pose").unwrapped, recorder(make_env(mode), path)
     for seed in seeds:
@@ -35,7 +35,7 @@ def record_picks(path, seeds, mode="pd_joint_pos", speed=0.8, steps=pick.STEPS):
         env.reset(seed=seed)
         arm = env.unwrapped.agent.controller.controllers["arm"]
         for step in range(steps - seed % 2):  # So that episodes differ in length.
-            action = pick.pick_action(teacher, step)
+            action = demo.pick_action(teacher, step)
             action[:, :6] *= speed
             teacher.step(action)
             joints = arm_of(teacher)._target_qpos

@@ -15,7 +15,7 @@ from mani_skill.utils.structs import Pose
 import ee_control.maniskill as plugin
 from benchmarks.support import gpu_buffers
 from ee_control import Box, EEControlError, PerEnv, Plane
-from ee_control.cli import pick
+from ee_control.cli import demo
 from tests.support.gpu import Operations, always_on_cuda, no_synchronisation
 from tests.support.sim import arm_action, arm_of, needs_release
 
@@ -89,8 +89,8 @@ def test_the_scripted_pick_still_succeeds(make_one):
     env, successes = make_one(), 0
     for seed in range(32):
         env.reset(seed=seed)
-        for step in range(pick.STEPS):
-            info = env.step(pick.pick_action(env, step))[-1]
+        for step in range(demo.STEPS):
+            info = env.step(demo.pick_action(env, step))[-1]
         successes += int(info["success"])
     assert successes >= 31 and arm_of(env).diagnostics.clearance > 0
 

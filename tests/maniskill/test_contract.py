@@ -12,7 +12,7 @@ from mani_skill.agents.controllers import PDEEPosController, PDEEPoseController
 import ee_control.maniskill as plugin
 from benchmarks.support.reference import errors, landed, split_pose
 from ee_control import EEControlError
-from ee_control.cli import pick
+from ee_control.cli import demo
 from ee_control.maniskill import release
 from tests.support import robots
 from tests.support.gpu import always_on_cuda
@@ -258,8 +258,8 @@ def test_the_trajectory_converter_still_succeeds(make_one, mode):
     replay = import_module("mani_skill.trajectory.replay_trajectory")
     convert = getattr(replay, "action_conversion", replay).from_pd_joint_pos
     teacher, joint_actions = make_one(), []
-    for step in range(pick.STEPS):
-        action = pick.pick_action(teacher, step)
+    for step in range(demo.STEPS):
+        action = demo.pick_action(teacher, step)
         action[:, 3:6] = 0
         action[:, :3] *= 0.8
         teacher.step(action)

@@ -10,8 +10,12 @@ from scipy.spatial.transform import Rotation
 import ee_control.maniskill as plugin
 from benchmarks.support.reference import errors, split_pose
 from ee_control import EEControlError
-from ee_control.maniskill import action_to_follow, action_to_joint_targets, joint_targets_to_action
-from ee_control.maniskill.control import poses
+from ee_control.maniskill import (
+    action_to_follow,
+    action_to_joint_targets,
+    joint_targets_to_action,
+    poses,
+)
 from tests.maniskill.test_contract import FRAMES, custom
 from tests.support.sim import (
     MODES,

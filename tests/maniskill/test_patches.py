@@ -16,7 +16,7 @@ from mani_skill.utils.wrappers.record import RecordEpisode
 
 import ee_control.maniskill as plugin
 from ee_control import EEControlError
-from ee_control.maniskill.patches.table import TABLE
+from ee_control.maniskill.patches.registration import TABLE
 from tests.maniskill.demonstrations import make_env, recorder
 from tests.support.sim import arm_of, drive_targets
 

@@ -8,7 +8,7 @@ import torch
 
 import ee_control.maniskill as plugin
 from benchmarks.support.reference import Reference, as_array, errors, landed, split_pose
-from ee_control.cli import pick
+from ee_control.cli import demo
 from ee_control.maniskill import release
 from tests.support import robots
 from tests.support.sim import (
@@ -47,8 +47,8 @@ def test_picks_recorded_with_one_environment_replay_with_many(make_many):
         one.reset(seed=seed)
         states.append(one.get_state())
         actions = []
-        for step in range(pick.STEPS):
-            actions.append(pick.pick_action(one, step))
+        for step in range(demo.STEPS):
+            actions.append(demo.pick_action(one, step))
             success = one.step(actions[-1])[-1]["success"]
         assert success
         recordings.append(torch.cat(actions))

@@ -12,7 +12,7 @@ from mani_skill.utils import io_utils
 
 import ee_control.maniskill as plugin
 from ee_control import EEControlError
-from ee_control.maniskill import stock
+from ee_control.maniskill import status
 from tests.maniskill.conftest import _stock
 from tests.maniskill.demonstrations import (
     arrays,
@@ -48,7 +48,7 @@ def record(path, *own, mode="pd_ee_delta_pose", **settings):
 
 
 def record_with_stock(path):
-    with _stock(), stock.with_compiled_solver():
+    with _stock(), status.with_compiled_solver():
         env = recorder(make_env("pd_ee_delta_pose"), path)
         env.reset(seed=0)
         for action in ACTIONS:

@@ -6,7 +6,7 @@ from mani_skill.utils.structs import Pose
 
 import ee_control.maniskill as plugin
 from benchmarks.support.reference import errors, landed, split_pose
-from ee_control.cli import pick
+from ee_control.cli import demo
 from tests.maniskill.test_overrides import our_warnings
 from tests.support import robots
 from tests.support.sim import (
@@ -51,8 +51,8 @@ def test_move_to_pose_turns_the_hand(make):
 
 def test_the_demos_pick_lines_up_with_the_cube(make_one):
     env = make_one()
-    for step in range(pick.STEPS):
-        info = env.step(pick.pick_action(env, step))[-1]
+    for step in range(demo.STEPS):
+        info = env.step(demo.pick_action(env, step))[-1]
         if step == 20:
-            assert pick.pick_action(env, step)[0, 5].abs() < 0.5
+            assert demo.pick_action(env, step)[0, 5].abs() < 0.5
     assert info["success"].all()

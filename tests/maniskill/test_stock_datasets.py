@@ -10,7 +10,7 @@ from mani_skill.trajectory import dataset
 from mani_skill.utils import io_utils
 
 import ee_control.maniskill as plugin
-from ee_control.maniskill import release, stock
+from ee_control.maniskill import release, status
 from tests.maniskill.conftest import _stock
 from tests.support import robots
 from tests.support.gpu import always_on_cuda
@@ -33,7 +33,7 @@ def make_stock(make):
     def make_stock(*arguments, **options):
         if make.many and release.is_before("3.0.0b12"):
             pytest.skip("before ManiSkill 3.0.0b12 a process can be on only one path")
-        with stock.with_compiled_solver():
+        with status.with_compiled_solver():
             return make(*arguments, stock=True, num_envs=1, **options)
 
     return make_stock
@@ -81,7 +81,7 @@ def test_the_preset_follows_stocks_hand_for_100_steps(make, make_stock, mode, ba
 
 
 def test_the_default_preset_does_not(make_one):
-    with stock.with_compiled_solver():
+    with status.with_compiled_solver():
         drift = drift_mm(make_one(), make_one(stock=True))
     print(f"The default preset drifts {drift:.3f} mm from stock.")
     assert drift > 0.5

@@ -10,7 +10,8 @@ import torch
 import ee_control.maniskill as plugin
 from benchmarks.support import many_envs
 from ee_control import Controller, FallbackWarning
-from ee_control.backends.peers import fast_kinematics, shared
+from ee_control.backends import peers
+from ee_control.backends.peers import fast_kinematics
 from ee_control.backends.versions import installed_version, package_reasons
 from ee_control.maniskill import release
 from tests.support import robots
@@ -32,8 +33,8 @@ model.jacobian_mixed_frame_pytorch(torch.zeros(16, 7, device=device))
 
 def test_the_table_says_what_really_happens(panda, tmp_path):
     path = tmp_path / "panda.urdf"
-    path.write_text(shared.plain_urdf(panda._branches[0]))
-    command = [sys.executable, "-c", AS_REPORTED, path, shared.TIP_LINK]
+    path.write_text(peers.plain_urdf(panda._branches[0]))
+    command = [sys.executable, "-c", AS_REPORTED, path, peers.TIP_LINK]
     done = subprocess.run(command, capture_output=True, text=True)
     predicted = " ".join(package_reasons("fast_kinematics"))
     assert (REPORTED in done.stderr) == (REPORTED in predicted), done.stderr
@@ -54,7 +55,7 @@ def test_auto_passes_over_it_for_that_reason_and_steps(panda, monkeypatch):
     assert torch.equal(controller.step(q, delta), Controller(panda, "torch").step(q, delta))
 
     # On a torch that the table does not list, the trial in a subprocess would catch the same.
-    problem = fast_kinematics._trial_problem(shared.plain_urdf(panda._branches[0]), 7, "cpu")
+    problem = fast_kinematics._trial_problem(peers.plain_urdf(panda._branches[0]), 7, "cpu")
     assert (REPORTED if REPORTED in reason else "ImportError") in problem
 
 

@@ -14,7 +14,6 @@ import torch
 from torch import Tensor
 
 from ee_control.backends import eager, supervision
-from ee_control.backends.autograd import differentiably
 from ee_control.backends.base import (
     Compiled,
     GradientsOnly,
@@ -26,10 +25,11 @@ from ee_control.backends.base import (
 from ee_control.backends.fused import cpu, cuda
 from ee_control.backends.fused.backward import Backward
 from ee_control.backends.fused.direct import DirectCall
+from ee_control.backends.fused.graph import check_source
 from ee_control.backends.fused.launch import Launch, on_buffers, on_tensors
-from ee_control.backends.fused.size import check_source
 from ee_control.backends.fused.source import Reversed, kernel_source
-from ee_control.backends.modes import hides_from_native_code, needs_torch
+from ee_control.backends.gradients import differentiably
+from ee_control.backends.runtime import hides_from_native_code, needs_torch
 from ee_control.backends.versions import system_reasons
 from ee_control.program.fields import Numbers, Program
 

@@ -11,13 +11,12 @@ from typing import Any, Callable
 import torch
 from torch import Tensor
 
-from ee_control.backends.autograd import Gradients, by_autograd
 from ee_control.backends.base import Kernel
 from ee_control.backends.fused.launch import Launch, on_tensors
 from ee_control.backends.fused.source import Reversed
-from ee_control.backends.memory import check_cotangents
-from ee_control.backends.modes import needs_torch, outside_transforms
+from ee_control.backends.gradients import Gradients, by_autograd
 from ee_control.backends.probe import probe_inputs
+from ee_control.backends.runtime import check_cotangents, needs_torch, outside_transforms
 from ee_control.backends.supervision import side_by_side
 from ee_control.errors import BackendError, FallbackWarning
 from ee_control.program.fields import Numbers, Program

@@ -15,7 +15,7 @@ from typing import Any, Callable
 
 import torch
 
-from ee_control.backends.fused.size import statements_in
+from ee_control.backends.fused.graph import statements_in
 from ee_control.backends.fused.source import ENTRY_POINT
 from ee_control.backends.supervision import run_process
 from ee_control.cache import cache_directory, cached

@@ -12,13 +12,13 @@ from collections.abc import Hashable, Sequence
 from typing import Any, Callable, NamedTuple
 
 import torch
+from packaging.version import Version
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from ee_control.backends.fused import layout
-from ee_control.backends.fused.launch import Launch
-from ee_control.backends.likeness import description, guard_for
-from ee_control.backends.modes import (
+from ee_control.backends.fused.launch import Launch, header, offsets, packed_tail
+from ee_control.backends.runtime import (
+    PLAIN_TYPES,
     count_dispatch_modes,
     is_dynamo_compiling,
     is_transformed,
@@ -26,6 +26,36 @@ from ee_control.backends.modes import (
 )
 from ee_control.program.fields import Numbers, Signature, arguments_of
 from ee_control.program.storage import lies_in_memory
+
+# The guard is private to torch, and aborts the process where other calls raise. So unlike anything
+# else here it is not tried on a torch that is newer than its tests.
+_HAS_GUARD = (2, 6) <= Version(torch.__version__).release[:2] <= (2, 13)
+
+
+def description(x: Any) -> Hashable:
+    """All that a kernel must know of ``x`` but where its memory is. None if no kernel reads it."""
+    if type(x) not in PLAIN_TYPES or x.is_nested or x.layout is not torch.strided:
+        return None
+    if x.requires_grad or x.is_neg() or x._is_zerotensor():
+        return None
+    return x.dtype, x.device, x.shape, x.stride(), x.is_inference()
+
+
+def guard_for(tensors: Sequence[Tensor]) -> Callable[..., bool] | None:
+    """The check that ``torch.compile`` makes before it reuses a graph, at a fifth of the cost of
+    their descriptions. It also fails inside ``torch.func`` and ``torch.jit.trace``.
+
+    It fails for one tensor given twice, and must never be given one that is nested or has no
+    storage.
+    """
+    if not (_HAS_GUARD and tensors[0].is_cpu):  # A GPU's launch costs far more than it saves.
+        return None
+    from torch._C._dynamo.guards import TensorGuards
+
+    sizes: Any = [list(x.shape) for x in tensors]  # torch's stub has one list too few.
+    strides: Any = [list(x.stride()) for x in tensors]
+    return TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
+
 
 _MOST_LAYOUTS = 256
 
@@ -64,8 +94,8 @@ class DirectCall:
     ) -> None:
         self._program, self._device, self._dtype, self._launch = program, device, dtype, launch
         self._shapes, self._per_env = shapes, per_env
-        self._tail = layout.tail(program, dtype, uniforms, None)
-        self._pack = struct.Struct(f"{layout.header(program).format}{len(self._tail)}s").pack
+        self._tail = packed_tail(program, dtype, uniforms, None)
+        self._pack = struct.Struct(f"{header(program).format}{len(self._tail)}s").pack
         self._plans: dict[Hashable, _Plan | None] = {}
         self.call: Callable[..., Tensor | None] = self._look_up
 
@@ -129,7 +159,7 @@ class DirectCall:
         )
         # One allocation takes all the outputs that nobody will read.
         spare_sizes = [rows * y.size * item for y in self._program.outputs[1:]]
-        spare_starts, spare_count = layout.offsets(spare_sizes), sum(spare_sizes) // item
+        spare_starts, spare_count = offsets(spare_sizes), sum(spare_sizes) // item
         # A plan is for its settings' addresses. Holding their storages keeps those from other use.
         settings: list[Any] = []
         settings_fields: list[int] = []

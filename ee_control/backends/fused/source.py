@@ -2,22 +2,48 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cache, lru_cache
 from importlib import resources
 from typing import Literal
 
 import torch
+from numpy.polynomial import Chebyshev, Polynomial
 
-from ee_control.backends.fused import layout
+from ee_control.backends.fused import launch
 from ee_control.backends.fused.adjoint import pull_back
-from ee_control.backends.fused.compaction import Resumable, print_resumable
 from ee_control.backends.fused.graph import Statement, Symbol
-from ee_control.backends.fused.printer import print_body
-from ee_control.backends.fused.series import series_macros
+from ee_control.backends.fused.printer import Resumable, print_body, print_resumable
 from ee_control.backends.fused.trace import Tracer, flatten
 from ee_control.mechanics.model import Model
 from ee_control.program.fields import Field, Program, arguments_of, uniforms_of
+
+# For each: the end of its reduced range, and its Taylor series in the argument's square.
+_SERIES = {
+    "SIN": (math.pi / 2, [(-1) ** k / math.factorial(2 * k + 1) for k in range(16)]),
+    "COS": (math.pi / 2, [(-1) ** k / math.factorial(2 * k) for k in range(16)]),
+    "ATAN": (math.tan(math.pi / 8), [(-1) ** k / (2 * k + 1) for k in range(24)]),
+}
+
+
+@cache
+def series_macros(eps: float) -> tuple[str, ...]:
+    """``EE_*_SERIES(square)`` in Horner form."""
+    macros = []
+    for name, (end, (one, *higher)) in _SERIES.items():
+        # The leading 1 stays exact, so that small angles keep their relative precision.
+        kept = [one, *_economised(higher, end**2, eps / 2 / end**2)]
+        horner = " + (x) * (".join(f"EE_REAL({c!r})" for c in kept) + ")" * (len(kept) - 1)
+        macros.append(f"#define EE_{name}_SERIES(x) ({horner})")
+    return tuple(macros)
+
+
+def _economised(coefficients: list[float], end: float, allowed_error: float) -> list[float]:
+    """The same polynomial on ``[0, end]``, less the Chebyshev terms that are too small to count."""
+    series = Polynomial(coefficients).convert(kind=Chebyshev, domain=[0, end]).trim(allowed_error)
+    return [float(c) for c in series.convert(kind=Polynomial).coef]
+
 
 ENTRY_POINT = "ee_kernel"
 
@@ -52,7 +78,7 @@ def kernel_source(
         [
             f"#define EE_DOUBLE {int(dtype == torch.float64)}",
             f"typedef {'double' if dtype == torch.float64 else 'float'} scalar;",
-            *layout.macros(program),
+            *launch.macros(program),
             *series_macros(torch.finfo(dtype).eps),
             _fragment(f"{target}_types.h"),
             _fragment("common.h"),

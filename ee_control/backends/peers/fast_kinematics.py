@@ -13,13 +13,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ee_control.backends import peers
 from ee_control.backends.base import Compiled
-from ee_control.backends.modes import needs_torch
-from ee_control.backends.peers import shared
+from ee_control.backends.runtime import needs_torch
 from ee_control.backends.versions import package_reasons
 from ee_control.errors import BackendError
-from ee_control.isolation import Failed, call_in_subprocess
 from ee_control.mechanics.forward_kinematics import Pose
+from ee_control.processes import Failed, call_in_subprocess
 from ee_control.program.arrays import Arrays
 from ee_control.program.fields import Program
 from ee_control.robot.chain import Branch
@@ -29,18 +29,18 @@ _lock = threading.Lock()  # Each of its models has one output buffer.
 
 
 def reasons_not_to_run(device: torch.device, dtype: torch.dtype) -> list[str]:
-    reasons = package_reasons("fast_kinematics") + shared.dtype_reasons(dtype)
+    reasons = package_reasons("fast_kinematics") + peers.dtype_reasons(dtype)
     if device != torch.device(_DEVICE):
         reasons.append(f"It runs on {_DEVICE} only.")
     return reasons
 
 
 def compile_program(program: Program, device: torch.device, dtype: torch.dtype) -> Compiled:
-    return shared.compile_with(lambda branch: _load(branch, device), program, device)
+    return peers.compile_with(lambda branch: _load(branch, device), program, device)
 
 
-def _load(branch: Branch, device: torch.device) -> shared.Evaluate:
-    urdf = shared.plain_urdf(branch)
+def _load(branch: Branch, device: torch.device) -> peers.Evaluate:
+    urdf = peers.plain_urdf(branch)
     problem = _trial_problem(urdf, len(branch.segments), str(device))
     if problem:
         raise BackendError(f"It failed a trial in a subprocess ({problem}). Use another backend.")
@@ -92,7 +92,7 @@ def _model(urdf: str, rows: int) -> Any:
     with tempfile.TemporaryDirectory(prefix="ee_control") as folder:
         path = Path(folder, "chain.urdf")
         path.write_text(urdf, encoding="utf-8")
-        return fast_kinematics.FastKinematics(str(path), rows, shared.TIP_LINK)
+        return fast_kinematics.FastKinematics(str(path), rows, peers.TIP_LINK)
 
 
 @contextmanager

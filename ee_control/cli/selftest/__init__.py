@@ -11,13 +11,13 @@ from typing import Any, Callable, NamedTuple
 
 import torch
 
+from ee_control import machine
 from ee_control.backends.chooser import BACKENDS
-from ee_control.cli import environment
-from ee_control.cli.hardware import hardware
 from ee_control.cli.selftest import backends, simulator
-from ee_control.cli.selftest.outcomes import CheckFailed, NotRun
+from ee_control.cli.selftest.backends import CheckFailed, NotRun
 from ee_control.errors import InputError
-from ee_control.isolation import Failed, call_in_subprocess
+from ee_control.machine import hardware
+from ee_control.processes import Failed, call_in_subprocess
 from ee_control.tensors import Placement
 
 _FORMAT_VERSION = 1
@@ -50,15 +50,15 @@ CHECKS = {
 def run_selftest(device_name: str | None, as_json: bool) -> int:
     """Print the report, and return the exit status. By default the device is a GPU if any."""
     device_name = device_name or ("cuda" if torch.cuda.is_available() else "cpu")
-    versions, results = environment.versions(), []
+    versions, results = machine.versions(), []
     if not as_json:
-        print("versions:", *(environment.line(*entry) for entry in versions.items()), sep="\n")
+        print("versions:", *(machine.line(*entry) for entry in versions.items()), sep="\n")
         print(f"checks on {device_name}:", flush=True)
     for result in _results(device_name):
         results.append(result)
         if not as_json:
             text = f"{result['status']}: {result['detail']}"
-            print(environment.line(result["name"], text), flush=True)
+            print(machine.line(result["name"], text), flush=True)
     counts = Counter(result["status"] for result in results)
     if as_json:
         report = {"format_version": _FORMAT_VERSION, "versions": versions, "device": device_name}

@@ -14,9 +14,25 @@ from torch import Tensor
 from ee_control import Controller, FallbackWarning, Kinematics
 from ee_control.backends.chooser import BACKENDS
 from ee_control.backends.fused import cpu, nvrtc
-from ee_control.cli import example_arm
-from ee_control.cli.selftest.outcomes import CheckFailed, NotRun, within
+from ee_control.cli import doctor
 from ee_control.errors import BackendError
+
+
+class NotRun(Exception):
+    """This machine lacks what the check needs. The message says what."""
+
+
+class CheckFailed(Exception):
+    """An answer was wrong."""
+
+
+def within(limit: float, value: float, what: str) -> str:
+    """The finding in words. It raises if ``value`` is over ``limit``, or NaN."""
+    finding = f"{what} {value:.1e} (limit {limit:.0e})"
+    if not value <= limit:
+        raise CheckFailed(finding)
+    return finding
+
 
 _ROWS = 1000  # Not a whole number of vectors or of blocks.
 BUSY_CYCLES = 200_000_000  # A tenth of a second, so that work which does not wait comes too soon.
@@ -54,23 +70,23 @@ def default_backend(device: torch.device) -> str:
 
 def _own_controllers(device: torch.device) -> Iterator[Controller]:
     for backend in dict.fromkeys((default_backend(device), "torch")):
-        yield Controller(example_arm.chain(), backend, device)
+        yield Controller(doctor.chain(), backend, device)
 
 
 def accuracy(backend: str, device: torch.device) -> str:
     _require(backend, device)
     torch.set_float32_matmul_precision("high")  # TF32, as training scripts turn it on.
-    arm = example_arm.chain()
+    arm = doctor.chain()
     objects = Kinematics(arm, backend, device), Controller(arm, backend, device)
-    error = example_arm.largest_error(*objects, *example_arm.commands(_ROWS, device))
+    error = doctor.largest_error(*objects, *doctor.commands(_ROWS, device))
     return within(2e-4, error, "largest error against float64")
 
 
 def gradients(device: torch.device) -> str:
     """Of a weighted sum of the joint targets, against central differences in float64."""
-    given = torch.cat(example_arm.commands(64, "cpu"), dim=1)
+    given = torch.cat(doctor.commands(64, "cpu"), dim=1)
     weights, offsets = torch.linspace(1, 2, 7), 1e-5 * torch.eye(13, dtype=torch.float64)[:, None]
-    exact = Controller(example_arm.chain(), "torch", dtype=torch.float64)
+    exact = Controller(doctor.chain(), "torch", dtype=torch.float64)
     above, below = (exact.step(*(given + x).split([7, 6], dim=-1)) for x in (offsets, -offsets))
     expected = ((above - below) * weights).sum(dim=-1).T / 2e-5
     findings = []
@@ -92,7 +108,7 @@ def _expect_same(controller: Controller, found: Tensor, expected: Tensor, when: 
 
 
 def stream_order(device: torch.device) -> str:
-    (q, delta), names = example_arm.commands(_ROWS, device), []
+    (q, delta), names = doctor.commands(_ROWS, device), []
     for controller in _own_controllers(device):
         expected, late = controller.step(q, delta), torch.zeros_like(delta)
         torch.cuda.synchronize()
@@ -105,7 +121,7 @@ def stream_order(device: torch.device) -> str:
 
 
 def graph_capture(device: torch.device) -> str:
-    (q, delta), names = example_arm.commands(_ROWS, device), []
+    (q, delta), names = doctor.commands(_ROWS, device), []
     for controller in _own_controllers(device):
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph):
@@ -117,7 +133,7 @@ def graph_capture(device: torch.device) -> str:
 
 
 def synchronisation(device: torch.device) -> str:
-    (q, delta), names = example_arm.commands(_ROWS, device), []
+    (q, delta), names = doctor.commands(_ROWS, device), []
     delta[0] = math.nan
     for controller in _own_controllers(device):
         with refusing_to_wait():

@@ -9,10 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ee_control.cli.selftest.backends import BUSY_CYCLES, default_backend, refusing_to_wait
-from ee_control.cli.selftest.outcomes import NotRun, within
-from ee_control.cli.timing import now
+from ee_control.cli.selftest.backends import (
+    BUSY_CYCLES,
+    NotRun,
+    default_backend,
+    refusing_to_wait,
+    within,
+)
 from ee_control.errors import SimulatorImportError
+from ee_control.machine import now
 
 _ENVIRONMENTS_ON_GPU, _MOVES, _STEPS_TO_SETTLE, _TIMED_STEPS = 16, 4, 25, 30
 
@@ -70,26 +75,26 @@ def link_poses(device: torch.device) -> str:
 
 
 def _set_action_on_a_busy_stream(env: Any, action: Tensor) -> None:
-    from ee_control.maniskill.simulator import drive_targets
+    from ee_control.maniskill.simulator import drives
 
     torch.cuda.synchronize()
     with torch.cuda.stream(torch.cuda.Stream()), refusing_to_wait():
         torch.cuda._sleep(BUSY_CYCLES)
         env.agent.set_action(action)
-    drive_targets.apply(env.scene)
+    drives.apply_targets(env.scene)
 
 
 def time_beside_stock(device: torch.device) -> str:
     """It reports, and fails for no time."""
     plugin = _start(device)
-    from ee_control.maniskill import stock
+    from ee_control.maniskill import status
 
     ours, rows = _microseconds(device)
     finding = f"{default_backend(device)}, agent.set_action with num_envs={rows}"
     finding += f", median: {ours:,.0f} us"
     plugin.unregister()
     try:
-        with stock.with_compiled_solver():
+        with status.with_compiled_solver():
             theirs = _microseconds(device)[0]
     except RuntimeError as problem:  # ManiSkill 3.0.0b5 does on a GPU, with torch 2.0 or 2.1.
         return f"{finding}; stock's failed: {str(problem).splitlines()[0]}"

@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ee_control.control.collision.way import Robot, Start, Way
+from ee_control.control.collision.sweep import Robot, Start, Way
 from ee_control.control.problem import Bounds, Problem
 from ee_control.control.solver.base import evaluate
 from ee_control.control.task import Task

@@ -16,13 +16,13 @@ from ee_control.control.collision.fields import Iterations, ObstacleField
 from ee_control.control.collision.obstacles import Obstacle
 from ee_control.control.collision.settings import needs_scene
 from ee_control.control.collision.shapes import Attached, Shape
+from ee_control.control.collision.sweep import Drives
 from ee_control.control.collision.terms import (
     EXACT_DRIVES,
     MOST_SELF_MARGIN_M,
     Avoidance,
     Clearance,
 )
-from ee_control.control.collision.way import Drives
 from ee_control.control.settings import Settings
 from ee_control.control.terms.base import Arm, Term
 from ee_control.errors import InputError

@@ -9,8 +9,7 @@ from typing import Any
 from ee_control.control.collision.avoidance import avoid
 from ee_control.control.collision.fields import Iterations
 from ee_control.control.collision.obstacles import Obstacle, in_base
-from ee_control.control.collision.pairs import pairs_of
-from ee_control.control.collision.way import Drives, Robot, Start
+from ee_control.control.collision.sweep import Drives, Robot, Start, pairs_of
 from ee_control.control.problem import Bounds, JointMove, Problem
 from ee_control.control.terms.base import Row, Shape, Term
 from ee_control.program.arrays import Array, Arrays

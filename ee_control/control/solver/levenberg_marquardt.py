@@ -14,9 +14,9 @@ from typing import NamedTuple
 
 from ee_control.control.problem import Problem
 from ee_control.control.settings import Settings
-from ee_control.control.solver import active_set, centering, motion_cost, restart
+from ee_control.control.solver import motion_cost, search
 from ee_control.control.solver.base import Request, Solved, evaluate
-from ee_control.control.solver.state import FIRST_DAMPING_SCALE, Invariants, Search
+from ee_control.control.solver.search import FIRST_DAMPING_SCALE, Invariants, Search
 from ee_control.control.task import Task
 from ee_control.mechanics import rotations
 from ee_control.mechanics.model import Model
@@ -48,7 +48,7 @@ def uniforms(settings: Settings, eps: float, stock_solver_type: str) -> Numbers:
         "damping": _LEAST_DAMPING,
         "tolerance": settings.tolerance_for(eps),
         "max_iterations": settings.max_iterations,
-        "restart_by": restart.latest_iteration(settings.max_iterations),
+        "restart_by": search.latest_restart(settings.max_iterations),
     }
 
 
@@ -87,13 +87,13 @@ class _Solver:
             inverse_square_weights=xp.constant(1.0) / (problem.part_weights * problem.part_weights),
             least_damping=self._least_damping(problem),
             rounding=xp.add_product(unit, unit, xp.sum(xp.abs(goal_positions))),
-            largest_offset=restart.largest_offset(xp, problem),
-            half_way=restart.half_way(xp, distance),
+            largest_offset=search.largest_restart_offset(xp, problem),
+            half_way=search.half_way(xp, distance),
             first_q=start,
             first_error=error,
             first_distance=distance,
             prices=motion_cost.prices(xp, problem, start, lengths, self._length_m),
-            lean=centering.lean(xp, problem, start, lengths) if leans else None,
+            lean=search.centering_step(xp, problem, start, lengths) if leans else None,
         )
         first = Search(
             active=xp.flags(True),
@@ -193,11 +193,13 @@ class _Solver:
         after = motion_cost.account(xp, at, after, fixed, accepted)
         may_restart = is_far & xp.less(fixed.half_way, distance)
         latest = self._values["restart_by"]
-        return restart.decide(xp, after, may_restart, proposal.predicted_decrease, latest)
+        return search.with_restart_decided(
+            xp, after, may_restart, proposal.predicted_decrease, latest
+        )
 
     def _propose(self, at: Search, fixed: Invariants) -> _Proposal:
         xp = self._xp
-        remaining, free_jacobian_t = active_set.reduced_system(xp, at)
+        remaining, free_jacobian_t = search.reduced_system(xp, at)
         # Damping each part by its own length is the reweighting that minimises a sum of lengths.
         per_length = at.damping_scale * xp.minimum(at.distance, _FAR_M)
         least = fixed.least_damping
@@ -218,10 +220,10 @@ class _Solver:
         is_cut = xp.not_equal(wished, clamped)
 
         def at_bounds() -> Results:
-            candidate, on_bound = active_set.bounded(xp, at, fixed, change, clamped, is_cut)
+            candidate, on_bound = search.bounded_step(xp, at, fixed, change, clamped, is_cut)
             on_bound = xp.unless(on_bound, at.restarting)
             is_new = xp.any(on_bound ^ at.active_set) | at.restarting
-            candidate = restart.instead_of(xp, at, fixed, candidate)
+            candidate = search.or_restart(xp, at, fixed, candidate)
             return candidate, on_bound, xp.where(is_new, math.inf, decrease)
 
         is_special = at.active_set | is_cut | at.restarting

@@ -13,7 +13,7 @@ import math
 from typing import NamedTuple
 
 from ee_control.control.problem import Problem, toward_middle
-from ee_control.control.solver.state import Invariants, Prices, Search
+from ee_control.control.solver.search import Invariants, Prices, Search
 from ee_control.control.task import Task
 from ee_control.program.arrays import Array, Arrays, Results
 

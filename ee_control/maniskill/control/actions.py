@@ -23,7 +23,7 @@ from ee_control.errors import InputError, unknown_choice
 from ee_control.maniskill import release
 from ee_control.maniskill.control import default_hold, rotation_field
 from ee_control.maniskill.control.stock_values import as_field_value
-from ee_control.maniskill.simulator.joints import DTYPE
+from ee_control.maniskill.simulator.buffers import DTYPE
 from ee_control.program.per_env import PerEnv
 
 _POSITION_FRAMES = ("root_translation", "body_translation")

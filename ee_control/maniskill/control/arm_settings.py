@@ -16,7 +16,7 @@ from ee_control.maniskill import release, usage
 from ee_control.maniskill.control import stock_values
 from ee_control.maniskill.control.resetting import IN_RESET, is_flagged
 from ee_control.maniskill.defaults import Defaults, defaults_for
-from ee_control.maniskill.simulator.joints import DTYPE, is_readable
+from ee_control.maniskill.simulator.buffers import DTYPE, is_readable
 from ee_control.program.per_env import PerEnv
 
 

@@ -7,13 +7,13 @@ from typing import Any
 from ee_control.control.collision.fitting import collision_terms, tools_of
 from ee_control.control.collision.settings import STATIC, NamedActor, needs_scene
 from ee_control.control.collision.shapes import Attached, Shape
-from ee_control.control.collision.way import Drives
+from ee_control.control.collision.sweep import Drives
 from ee_control.control.settings import Settings
 from ee_control.control.terms.base import Term
 from ee_control.errors import RobotError
 from ee_control.maniskill.control.scene_obstacles import actors_named, attached_shapes
 from ee_control.maniskill.simulator.articulation import Robots
-from ee_control.maniskill.simulator.body_poses import BodyPoses, buffer_address
+from ee_control.maniskill.simulator.buffers import BodyPoses, buffer_address
 from ee_control.robot.chain import with_joints
 from ee_control.robot.collision.build import collision_model, large_other_joints
 from ee_control.robot.collision.model import CollisionModel

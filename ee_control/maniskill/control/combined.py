@@ -16,8 +16,8 @@ from ee_control.maniskill.control import graphs, gripper, overrides, routes
 from ee_control.maniskill.control.joint_actions import hold_bad_rows
 from ee_control.maniskill.control.subcontrollers import arms_of, torque_arms_of
 from ee_control.maniskill.control.watch import Watch
-from ee_control.maniskill.simulator import drive_targets, streams
-from ee_control.maniskill.simulator.joints import as_rows
+from ee_control.maniskill.simulator import buffers, drives
+from ee_control.maniskill.simulator.buffers import as_rows
 
 StockStep = Callable[..., Any]
 # These releases do not pass ``before_simulation_step`` on to the parts.
@@ -53,9 +53,9 @@ def before_simulation_step(stock: StockStep, combined: Any, *args: Any, **kwargs
                 arm._shift_wrapped_targets()
     if not (robot.arms and robot.others_interpolate() and release.is_gpu_sim(combined.scene)):
         return stock(combined, *args, **kwargs)
-    with drive_targets.writing(combined.articulation):
+    with drives.writing_targets(combined.articulation):
         result = stock(combined, *args, **kwargs)
-    drive_targets.apply(combined.scene)
+    drives.apply_targets(combined.scene)
     return result
 
 
@@ -117,7 +117,7 @@ class _Robot:
         self._grippers: list[gripper.GripperStep] | None = None
         watched: list[Any] = [(combined, ("controllers", "action_mapping"))]
         if len(self.arms) == 1:
-            with streams.in_order_for(combined.articulation):
+            with buffers.in_order_for(combined.articulation):
                 self._grippers = self._fuse(stock_set_action)
             watched.append(routes.SCALING_FUNCTIONS)
             for name in combined.controllers.keys() - self.arms:
@@ -152,7 +152,7 @@ class _Robot:
         combined, arm = self._combined, next(iter(self.arms.values()))
         action = as_rows("The action", action, self.action_shape, arm._placement.device)
         if self._grippers is None or args or kwargs:
-            with drive_targets.writing(combined.articulation):
+            with drives.writing_targets(combined.articulation):
                 action = self._with_bad_rows_held(action.detach())
                 return self.stock_set_action(combined, action, *args, **kwargs)
         arm_action = action

@@ -8,7 +8,7 @@ import torch
 from mani_skill.utils.structs import Pose
 from typing_extensions import Unpack
 
-from ee_control.backends.modes import outside_transforms
+from ee_control.backends.runtime import outside_transforms
 from ee_control.control.fitting import fitted_chain
 from ee_control.control.settings import ControllerSettings, Settings
 from ee_control.control.terms.base import Arm

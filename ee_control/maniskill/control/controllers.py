@@ -17,19 +17,18 @@ from torch import Tensor
 from ee_control.backends.base import Compiled, Kernel
 from ee_control.backends.chooser import choose
 from ee_control.backends.fused.launch import as_next_input
-from ee_control.backends.modes import outside_transforms
+from ee_control.backends.runtime import outside_transforms
 from ee_control.control.blocked_target import BlockedTarget
 from ee_control.control.collision.settings import needs_scene
 from ee_control.control.command import Command
 from ee_control.control.fitting import fitted_chain
 from ee_control.control.step import StepProgram
-from ee_control.maniskill import release
+from ee_control.maniskill import poses, release
 from ee_control.maniskill.control import (
     action_spaces,
     differing_robots,
     graphs,
     own_goals,
-    poses,
     rotation_field,
     routes,
 )
@@ -40,9 +39,9 @@ from ee_control.maniskill.control.configurable import ConfigurableController
 from ee_control.maniskill.control.on_tensors import OnTensors
 from ee_control.maniskill.control.stock_values import as_field_value
 from ee_control.maniskill.control.watch import Watch
-from ee_control.maniskill.simulator import drive_targets, edits, wrapping
-from ee_control.maniskill.simulator.gains import DriveLags
-from ee_control.maniskill.simulator.joints import DTYPE, as_rows, connect
+from ee_control.maniskill.simulator import drives, edits
+from ee_control.maniskill.simulator.buffers import DTYPE, as_rows, connect
+from ee_control.maniskill.simulator.drives import DriveLags
 from ee_control.program.per_env import PerEnv
 from ee_control.tensors import Argument, Call, Placement, joints_argument, per_env_arguments
 
@@ -82,7 +81,7 @@ class EEPosController(ConfigurableController):
         self.ee_link = self._tip_links[0]
         self.ee_link_idx = self.articulation.links.index(self.ee_link)
         self.root_link = self._base_link = self.articulation.links_map[self._chain.base]
-        self._shift_wrapped_targets = wrapping.target_shifter(self.articulation, self.joints)
+        self._shift_wrapped_targets = drives.target_shifter(self.articulation, self.joints)
         if self._is_patched("_initialize_joints"):
             super()._initialize_joints()
 
@@ -202,7 +201,7 @@ class EEPosController(ConfigurableController):
             self._solve(action)
             return
         step = self._step_by_methods if self._route.name == "methods" else self._step_as_stock
-        with drive_targets.writing(self.articulation):
+        with drives.writing_targets(self.articulation):
             step(action.detach())
 
     def _solve(self, command: Tensor) -> None:
@@ -257,7 +256,7 @@ class EEPosController(ConfigurableController):
         return [getattr(self, name) for name in routes.BOUNDS] if is_scaled else []
 
     def set_drive_targets(self, targets: Tensor) -> None:
-        with drive_targets.writing(self.articulation):
+        with drives.writing_targets(self.articulation):
             super().set_drive_targets(targets)
 
     def before_simulation_step(self) -> None:
@@ -265,7 +264,7 @@ class EEPosController(ConfigurableController):
         if self._shift_wrapped_targets is not None:
             self._shift_wrapped_targets()
         elif self.config.interpolate and self._is_gpu_sim:
-            drive_targets.apply(self.scene)
+            drives.apply_targets(self.scene)
 
     def _clip_and_scale_action(self, action: Tensor) -> Any:
         scaled = super()._clip_and_scale_action(action)

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from ee_control.backends.modes import outside_transforms
+from ee_control.backends.runtime import outside_transforms
 from ee_control.control.settings import Settings
 from ee_control.control.terms import JointLimits, LimitMargin, LinkFrames, Term
 from ee_control.control.terms.base import Arm
 from ee_control.maniskill.simulator.articulation import Robots
-from ee_control.maniskill.simulator.joints import DTYPE
+from ee_control.maniskill.simulator.buffers import DTYPE
 from ee_control.program.per_env import PerEnv
 
 

@@ -16,7 +16,7 @@ from ee_control.control.gripper import GripperProgram
 from ee_control.maniskill import release
 from ee_control.maniskill.control import routes
 from ee_control.maniskill.control.overrides import overridden
-from ee_control.maniskill.simulator.joints import DTYPE, as_rows, connect, is_readable
+from ee_control.maniskill.simulator.buffers import DTYPE, as_rows, connect, is_readable
 
 _METHODS = ("set_action", "set_drive_targets", *routes.SCALING_METHODS)
 _ROBOT_METHODS = ("get_qpos", "set_joint_drive_targets")

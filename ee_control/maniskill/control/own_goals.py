@@ -9,8 +9,8 @@ import torch
 from mani_skill.utils.structs import Pose
 from torch import Tensor
 
-from ee_control.maniskill.control import poses
-from ee_control.maniskill.simulator.joints import as_rows
+from ee_control.maniskill import poses
+from ee_control.maniskill.simulator.buffers import as_rows
 
 
 def goal_of(arm: Any, action: Tensor, start: Tensor) -> Tensor:

@@ -23,7 +23,7 @@ from ee_control.maniskill.control.actions import LiveFields
 from ee_control.maniskill.control.goal_check import method_that_differs
 from ee_control.maniskill.control.overrides import overridden, stock_class
 from ee_control.maniskill.control.watch import Watch
-from ee_control.maniskill.simulator.joints import is_readable
+from ee_control.maniskill.simulator.buffers import is_readable
 from ee_control.program.per_env import PerEnv
 
 BOUNDS = ("action_space_low", "action_space_high")

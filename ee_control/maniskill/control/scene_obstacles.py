@@ -8,11 +8,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from ee_control.backends.modes import outside_transforms
+from ee_control.backends.runtime import outside_transforms
 from ee_control.control.collision.shapes import SHAPES, Attached
 from ee_control.errors import InputError, unknown_choice
-from ee_control.maniskill.simulator.body_poses import BodyPoses, is_fixed_on_gpu
-from ee_control.maniskill.simulator.joints import DTYPE
+from ee_control.maniskill.simulator.buffers import DTYPE, BodyPoses, is_fixed_on_gpu
 from ee_control.program.per_env import PerEnv
 
 _FAR_BELOW = (0.0, 0.0, -1e3)

@@ -16,7 +16,7 @@ from ee_control.maniskill import release
 from ee_control.maniskill.control import default_hold, graphs
 from ee_control.maniskill.control.overrides import overridden, stock_class
 from ee_control.maniskill.control.resetting import resetting
-from ee_control.maniskill.simulator.joints import DTYPE, as_rows
+from ee_control.maniskill.simulator.buffers import DTYPE, as_rows
 
 
 class _FromOutputs:

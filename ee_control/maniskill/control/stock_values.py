@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ee_control.backends.modes import outside_transforms
+from ee_control.backends.runtime import outside_transforms
 from ee_control.maniskill.control import rotation_field
-from ee_control.maniskill.simulator.joints import DTYPE, is_readable
+from ee_control.maniskill.simulator.buffers import DTYPE, is_readable
 from ee_control.program.per_env import PerEnv
 
 

@@ -12,7 +12,7 @@ from ee_control.backends.torch_arrays import arrays_on
 from ee_control.control.set_up import checked, plain_problem
 from ee_control.control.terms.base import Arm
 from ee_control.control.terms.tool_offset import ToolOffset
-from ee_control.maniskill.simulator.joints import DTYPE
+from ee_control.maniskill.simulator.buffers import DTYPE
 from ee_control.program.per_env import PerEnv
 
 

@@ -11,13 +11,106 @@ import torch
 from torch import Tensor
 
 from ee_control.errors import InputError, unknown_choice
-from ee_control.maniskill.control import poses
+from ee_control.maniskill import poses
+from ee_control.maniskill.control.joint_actions import action_to_hold
 from ee_control.maniskill.control.subcontrollers import arms_in
-from ee_control.maniskill.demos.conversions import ArmState
-from ee_control.maniskill.demos.line import Line
-from ee_control.maniskill.demos.progress import Progress
+from ee_control.maniskill.conversions import ArmState
 from ee_control.maniskill.demos.tracking import action_to_follow, most_travel_per_step
-from ee_control.maniskill.demos.whole_action import WholeAction
+from ee_control.maniskill.poses import Line
+from ee_control.maniskill.simulator.buffers import DTYPE
+
+_PATIENCE_S = 0.5
+# Within that time a distance must shrink by this share of what full speed would cover, or else by
+# this share of itself. A distance cannot do so for ever, so every move ends.
+_SHARE_OF_FULL_SPEED, _SHARE_OF_REST = 0.01, 0.1
+
+
+class Progress:
+    """Distances and limits are metres and radians, and broadcast to ``(num_envs, T, 2)``.
+
+    Attributes:
+        arrived: ``(num_envs,)``: at rest within the tolerance now.
+        blocked: ``(num_envs,)``: has stopped coming nearer. It stays set.
+    """
+
+    def __init__(
+        self, to_goal: Tensor, tolerance: Tensor, most_per_step: Tensor, control_freq: float
+    ) -> None:
+        self._least, self._tolerance = to_goal, tolerance
+        self._patience = max(4, round(_PATIENCE_S * control_freq))
+        self._enough = _SHARE_OF_FULL_SPEED * self._patience * most_per_step
+        self._idle_steps = torch.zeros(len(to_goal), dtype=torch.long, device=to_goal.device)
+        self.arrived = self.blocked = self._idle_steps.bool()
+
+    @property
+    def is_stalling(self) -> Tensor:
+        """``(num_envs,)``: half-way to being called blocked."""
+        return 2 * self._idle_steps >= self._patience
+
+    def update(self, to_goal: Tensor, moved: Tensor, is_due: Tensor) -> None:
+        """After a step that ``moved`` the hand. ``is_due``: whether it should be at the goal."""
+        enough = torch.minimum(self._enough, _SHARE_OF_REST * self._least)
+        gains = (to_goal < self._least - enough) & (self._least > self._tolerance)
+        self._least = torch.where(gains, to_goal, self._least)
+        idle = self._idle_steps + ~self.arrived
+        self._idle_steps = idle.masked_fill(gains.flatten(1).any(dim=1), 0)
+
+        is_near, is_still = ((x <= self._tolerance).flatten(1).all(dim=1) for x in (to_goal, moved))
+        is_stalled = self._idle_steps >= self._patience
+        self.blocked = self.blocked | (is_stalled & ~is_near)
+        self.arrived = is_near & ((is_due & is_still) | is_stalled) & ~self.blocked
+
+
+class WholeAction:
+    """``controller`` is the robot's, and ``gripper`` is ``move_to_pose``'s argument."""
+
+    def __init__(self, controller: Any, arm: Any, gripper: Any) -> None:
+        self._arm, self._parts = arm, getattr(controller, "controllers", {"arm": arm})
+        self._given: dict[str, Tensor] = {}
+        if gripper is not None:
+            widths = self._gripper_widths()
+            rows = self._as_rows(gripper, sum(widths.values()))
+            self._given = dict(zip(widths, rows.split(list(widths.values()), dim=1)))
+
+    def __call__(self, arm_action: Tensor, holds_gripper: Tensor) -> Tensor:
+        """``(num_envs, A)`` and ``(num_envs,)`` bool, to what ``env.step`` takes."""
+        pieces = []
+        for name, part in self._parts.items():
+            piece = arm_action if part is self._arm else action_to_hold(part, arm_action)
+            if name in self._given:
+                piece = torch.where(holds_gripper[:, None], piece, self._given[name])
+            pieces.append(piece)
+        return torch.cat(pieces, dim=1)
+
+    def _gripper_widths(self) -> dict[str, int]:
+        others = {
+            name: part.single_action_space.shape[0]
+            for name, part in self._parts.items()
+            if part is not self._arm and part.single_action_space.shape[0]
+        }
+        found = {name: x for name, x in others.items() if "gripper" in name or "hand" in name}
+        if not found:
+            raise InputError(
+                "gripper must be None, as no subcontroller with 'gripper' or 'hand' in its name "
+                f"takes an action. This robot has {', '.join(map(repr, self._parts))}."
+            )
+        return found
+
+    def _as_rows(self, gripper: Any, width: int) -> Tensor:
+        rows = self._arm.scene.num_envs
+        wanted = (
+            f"gripper must be a finite number, or such numbers as ({rows},) or ({rows}, {width})"
+        )
+        try:
+            given = torch.as_tensor(gripper, dtype=DTYPE, device=self._arm._placement.device)
+            table = (given[:, None] if given.ndim == 1 else given).expand(rows, width).clone()
+        except (TypeError, ValueError, RuntimeError):
+            found = f"shape {tuple(gripper.shape)}" if hasattr(gripper, "shape") else repr(gripper)
+            raise InputError(f"{wanted}, not {found}.") from None
+        if not table.isfinite().all():
+            raise InputError(f"{wanted}, but has NaN or infinity.")
+        return table
+
 
 _FRAMES = ("world", "base")
 # Inertia makes the hand overshoot its setpoint's speed a little, and feedback needs some room.

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ee_control.backends.modes import outside_transforms
+from ee_control.backends.runtime import outside_transforms
 from ee_control.control.settings import DEFAULTS, TERMS, parse_settings
 from ee_control.control.torque.terms import TORQUE_TERMS
 from ee_control.errors import InputError, unknown_choice
@@ -25,7 +25,7 @@ from ee_control.maniskill.control.arm_settings import Recorded
 from ee_control.maniskill.control.subcontrollers import OUR_ARMS, arms_in, beside_our_arms
 from ee_control.maniskill.demos import notes
 from ee_control.maniskill.demos.notes import STOCKS_VALUES, Noted
-from ee_control.maniskill.simulator.joints import DTYPE
+from ee_control.maniskill.simulator.buffers import DTYPE
 from ee_control.program.per_env import PerEnv
 
 _MAY_DIFFER = (*TERMS, *TORQUE_TERMS, "collision_margin", *STOCKS_VALUES)

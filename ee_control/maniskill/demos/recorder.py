@@ -22,7 +22,7 @@ from mani_skill.utils.wrappers.record import RecordEpisode
 
 from ee_control.errors import InputError
 from ee_control.maniskill.demos import notes, trajectories
-from ee_control.maniskill.demos.hdf5_writer import hdf5_writer
+from ee_control.maniskill.demos.trajectories import hdf5_writer
 
 # The arguments of ``gym.make`` that may differ when a run carries on, as on another machine.
 _OF_THE_MACHINE = ("num_envs", "sim_backend")

@@ -25,7 +25,7 @@ from ee_control.maniskill.demos import notes, recorded_settings
 from ee_control.maniskill.demos.following import Follower, HandFollower, RecordedStep
 from ee_control.maniskill.demos.tracking import steps_of_lead
 from ee_control.maniskill.demos.trajectories import Episode, Recording
-from ee_control.maniskill.simulator.gains import drive_gains
+from ee_control.maniskill.simulator.drives import drive_gains
 from ee_control.maniskill.torque.modes import LAW_OF_MODE
 
 CLOSE_M = 0.005

@@ -12,9 +12,8 @@ from torch import Tensor
 
 from ee_control.errors import InputError
 from ee_control.maniskill.control import routes
-from ee_control.maniskill.conversions import ArmAction
-from ee_control.maniskill.demos.conversions import ArmState
-from ee_control.maniskill.simulator.gains import drive_gains
+from ee_control.maniskill.conversions import ArmAction, ArmState
+from ee_control.maniskill.simulator.drives import drive_gains
 
 # Aiming further past a distant pose would swing the hand wide, as joints move it along arcs.
 _MOST_OVERSHOOT_RAD = 0.25

@@ -20,7 +20,7 @@ import torch
 from sapien import physx
 
 from ee_control.errors import InputError
-from ee_control.maniskill.simulator import streams
+from ee_control.maniskill.simulator import buffers
 
 # Each PhysX scene takes one of a process's 1,024 thread-local keys, and does not check that it got
 # one. The rest are left to Python and other libraries, which abort without.
@@ -153,12 +153,12 @@ class CpuPhysics:
 
     def gpu_set_cuda_stream(self, stream: int) -> None:
         self._stream_handle = stream
-        streams.note_handle(self, stream)
+        buffers.note_handle(self, stream)
 
     def _on_own_stream(self) -> AbstractContextManager[Any]:
         if self._device.type != "cuda":
             return nullcontext()
-        return torch.cuda.stream(streams.with_handle(self._stream_handle, self._device))
+        return torch.cuda.stream(buffers.with_handle(self._stream_handle, self._device))
 
     def _read(self, buffer: _Buffer) -> Any:
         with self._on_own_stream():

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from ee_control.backends.base import Compiled, JointBuffers, Kernel, Outputs
-from ee_control.backends.modes import outside_transforms
+from ee_control.backends.runtime import outside_transforms
 from ee_control.errors import BackendError
 from ee_control.maniskill import release
-from ee_control.maniskill.simulator import drive_targets, streams
-from ee_control.maniskill.simulator.joints import DTYPE, address_of
+from ee_control.maniskill.simulator import drives
+from ee_control.maniskill.simulator.buffers import DTYPE, address_of, in_order_for, ordered
 from ee_control.program.fields import Numbers
 
 
@@ -87,10 +87,10 @@ def _on_gpu_buffers(kernel: TorqueKernel, robot: Any) -> Kernel:
         arrays = px.cuda_articulation_qpos, px.cuda_articulation_qvel, px.cuda_articulation_qf
         addresses = list(map(address_of, arrays))
         if addresses != bound_to or robot._data_index is not bound_rows:
-            with outside_transforms(), streams.in_order_for(robot):
+            with outside_transforms(), in_order_for(robot):
                 rows = robot._data_index.to(torch.int64, copy=True)
                 on_buffers = kernel.on(rows, *(x.torch() for x in arrays))
-            bound = streams.ordered(on_buffers, px, rows.device)
+            bound = ordered(on_buffers, px, rows.device)
             bound_to, bound_rows = addresses, robot._data_index
         outputs = bound(*inputs)
         px.gpu_apply_articulation_qf()  # ManiSkill applies forces only on a reset.
@@ -125,9 +125,9 @@ class ReleasedDrives:
             robot.set_joint_drive_targets(robot.get_qpos()[:, columns], self._joints, columns)
         elif robot.scene._gpu_sim_initialized:
             px, places = robot.scene.px, (robot._data_index.long()[:, None], columns)
-            with streams.in_order_for(robot):
+            with in_order_for(robot):
                 px.cuda_articulation_qf.torch()[places] = 0.0
                 qpos = px.cuda_articulation_qpos.torch()[places]
                 px.cuda_articulation_target_qpos.torch()[places] = qpos
             px.gpu_apply_articulation_qf()
-            drive_targets.apply(robot.scene)
+            drives.apply_targets(robot.scene)

@@ -16,7 +16,7 @@ from torch import Tensor
 from typing_extensions import Unpack
 
 from ee_control.backends.base import Outputs
-from ee_control.backends.modes import outside_transforms
+from ee_control.backends.runtime import outside_transforms
 from ee_control.backends.torch_arrays import arrays_on
 from ee_control.control.settings import ControllerSettings, Settings
 from ee_control.control.torque.fitting import limited_gains_message
@@ -28,8 +28,8 @@ from ee_control.maniskill.control.arm_settings import ArmSettings
 from ee_control.maniskill.control.overrides import overridden
 from ee_control.maniskill.control.tools import Tools, retooled
 from ee_control.maniskill.control.watch import Watch
-from ee_control.maniskill.simulator import edits, inertias, streams, torques
-from ee_control.maniskill.simulator.joints import DTYPE, as_rows
+from ee_control.maniskill.simulator import buffers, edits, inertias, torques
+from ee_control.maniskill.simulator.buffers import DTYPE, as_rows
 from ee_control.maniskill.torque.kernels import Kernels, SimulatedArm
 from ee_control.maniskill.torque.state import StatefulTorqueController
 from ee_control.mechanics import rotations
@@ -234,7 +234,7 @@ class TorqueController(StatefulTorqueController):
         if (in_base := self._kernels.gravity_in_base) is not None:
             # ManiSkill's own functions copy a constant to the GPU, and so wait for it.
             xp = arrays_on(self._placement.device, DTYPE)
-            with streams.in_order_for(self.articulation):
+            with buffers.in_order_for(self.articulation):
                 w, xyz = self.root_link.pose.q.T.split([1, 3])
                 world_in_base = torch.cat([w, -xyz])
                 in_base.copy_(

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ee_control.backends.base import Compiled, Kernel
 from ee_control.backends.chooser import choose
-from ee_control.backends.modes import outside_transforms
+from ee_control.backends.runtime import outside_transforms
 from ee_control.control.command import Command
 from ee_control.control.settings import Settings
 from ee_control.control.step import CONTROL_PERIOD
@@ -26,9 +26,9 @@ from ee_control.errors import InputError
 from ee_control.maniskill.control import default_hold, differing_robots
 from ee_control.maniskill.control.actions import frame_of
 from ee_control.maniskill.control.arm_settings import check_per_env
-from ee_control.maniskill.simulator import inertias, joints, torques
+from ee_control.maniskill.simulator import buffers, inertias, torques
 from ee_control.maniskill.simulator.articulation import controlled_robots
-from ee_control.maniskill.simulator.joints import DTYPE
+from ee_control.maniskill.simulator.buffers import DTYPE
 from ee_control.program.per_env import PerEnv
 from ee_control.robot.inertia import multibody
 from ee_control.robot.inertia.readers import urdf_max_efforts
@@ -155,7 +155,7 @@ class Kernels:
     def goal(self) -> Kernel:
         """Runs the ``GoalProgram``. A GPU's buffers do not exist while the controller is built."""
         compiled, values, per_env = self._goal
-        return joints.connect(compiled, values, self._robot, self._names, 0, per_env)
+        return buffers.connect(compiled, values, self._robot, self._names, 0, per_env)
 
     @cached_property
     def substep(self) -> Kernel:

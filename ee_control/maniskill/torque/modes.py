@@ -11,7 +11,7 @@ from mani_skill.agents.controllers import PDEEPoseControllerConfig
 from ee_control.errors import InputError
 from ee_control.maniskill.control.subcontrollers import torque_arms_of
 from ee_control.maniskill.patches.patch import argument
-from ee_control.maniskill.simulator import wrapping
+from ee_control.maniskill.simulator import drives
 from ee_control.maniskill.torque.controller import TorqueControllerConfig
 
 LAW_OF_MODE = {"osc_ee_delta_pose": "osc", "impedance_ee_delta_pose": "impedance"}
@@ -34,7 +34,7 @@ def init_agent(stock: Any, agent: Any, *args: Any, **kwargs: Any) -> Any:
     """Patches ``BaseAgent.__init__``, to build the robot as for the mode that these derive from."""
     scene, mode = argument(args, kwargs, 0, "scene"), argument(args, kwargs, 2, "control_mode")
     like = _SOURCE if isinstance(mode, str) and mode in LAW_OF_MODE else mode
-    return wrapping.init_agent(lambda *_: stock(agent, *args, **kwargs), agent, scene, None, like)
+    return drives.init_agent(lambda *_: stock(agent, *args, **kwargs), agent, scene, None, like)
 
 
 def set_control_mode(stock: Any, agent: Any, *args: Any, **kwargs: Any) -> Any:

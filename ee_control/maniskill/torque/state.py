@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ee_control.maniskill.control import graphs
 from ee_control.maniskill.control.resetting import resetting
-from ee_control.maniskill.simulator.joints import DTYPE, as_rows
+from ee_control.maniskill.simulator.buffers import DTYPE, as_rows
 from ee_control.maniskill.torque.kernels import Kernels, SimulatedArm
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 from ee_control.backends.fused import cuda, nvrtc
-from ee_control.backends.fused.driver import Driver
+from ee_control.backends.fused.cuda import Driver
 from tests.support import recording_driver
 from tests.support.pretend_cuda import streams, tensors
 

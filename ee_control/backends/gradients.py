@@ -1,4 +1,4 @@
-"""Give autograd a kernel whose gradients are recomputed from its inputs."""
+"""Give a kernel gradients: recomputed from its inputs, or from a step's linearisation."""
 
 from __future__ import annotations
 
@@ -8,7 +8,18 @@ from typing import Any, Callable
 import torch
 from torch import Tensor
 
-from ee_control.backends.base import Kernel, Outputs
+from ee_control.backends.base import (
+    Compiled,
+    GradientsOnly,
+    JointBuffers,
+    Kernel,
+    Outputs,
+    offered_by,
+    offering,
+)
+from ee_control.backends.runtime import needs_torch
+from ee_control.control.step import StepProgram
+from ee_control.program.fields import Numbers, from_source
 
 Gradients = Callable[[Sequence[Tensor], Sequence[Tensor]], Sequence[Any]]
 """From a kernel's inputs and its outputs' gradients to the inputs' gradients, or None for one."""
@@ -45,3 +56,36 @@ def by_autograd(
         torch.autograd.grad(outputs, wanted, given, create_graph=create_graph, allow_unused=True)
     )
     return [next(found) if x.requires_grad else None for x in inputs]
+
+
+def with_implicit_gradient(
+    program: StepProgram, search: Compiled, linear: GradientsOnly
+) -> Compiled:
+    """``search`` gives every value, and ``linear``, which has no loop, every gradient."""
+    place, answer = len(from_source(program.inputs, "joints", "row")), program.answer_name
+
+    def bind(uniforms: Numbers, buffers: JointBuffers | None = None) -> Kernel:
+        if buffers is not None:
+            return search(uniforms, buffers)
+        solve, differentiate = search(uniforms), linear(uniforms)
+
+        def kernel(*inputs: Tensor) -> Outputs:
+            if not needs_torch(*inputs):
+                return solve(*inputs)
+            found = solve(*[x.detach() for x in inputs])
+            given = (*inputs[:place], found[answer], *inputs[place:])
+            return {**found, **differentiate(found, given)}
+
+        return offering(kernel, offered_by(solve))
+
+    return bind
+
+
+def by_recomputing(linear: Compiled) -> GradientsOnly:
+    """For a backend that gets its gradients from autograd, which must see the outputs computed."""
+
+    def bind(uniforms: Numbers) -> Kernel:
+        kernel = linear(uniforms)
+        return lambda outputs, inputs: kernel(*inputs)
+
+    return bind

@@ -15,10 +15,9 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from ee_control.backends.autograd import by_autograd, differentiably
 from ee_control.backends.base import Kernel, Outputs
-from ee_control.backends.memory import check_writable, in_memory
-from ee_control.backends.modes import guarded, outside_transforms
+from ee_control.backends.gradients import by_autograd, differentiably
+from ee_control.backends.runtime import check_writable, guarded, in_memory, outside_transforms
 from ee_control.errors import InputError
 from ee_control.program.fields import Field
 
