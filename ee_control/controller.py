@@ -8,18 +8,17 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor
-from typing_extensions import Unpack
 
 from ee_control.backends.base import Outputs, working_eps
 from ee_control.backends.chooser import choose
 from ee_control.backends.runtime import is_dynamo_compiling
-from ee_control.control.collision.fitting import terms_from_file
-from ee_control.control.command import Command
-from ee_control.control.fitting import fitted_chain, fitted_terms
-from ee_control.control.settings import ControllerSettings, parse_settings
+from ee_control.control.actions import TO_POSE, Command
+from ee_control.control.parameters import Use
+from ee_control.control.problem import Arm
+from ee_control.control.settings import settings_for
 from ee_control.control.step import StepProgram
-from ee_control.control.terms.base import Arm
-from ee_control.errors import InputError
+from ee_control.control.term import Spec
+from ee_control.control.terms.collisions import model_from_file
 from ee_control.robot.chain import Chain
 from ee_control.tensors import Argument, Call, Placement, joints_argument, per_env_arguments
 
@@ -88,27 +87,18 @@ class Controller:
         backend: str = "auto",
         device: str | int | torch.device = "cpu",
         dtype: torch.dtype = torch.float32,
-        **settings: Unpack[ControllerSettings],
+        **settings: Any,
     ) -> None:
         q, placement = joints_argument(chain), Placement(device, dtype)
         self._arguments = (chain, backend, placement.device, dtype)
-        parsed = parse_settings(settings)
-        self._settings = {name: parsed.as_dict()[name] for name in settings}
-        if parsed.hold:
-            raise InputError(
-                "The setting hold is for ManiSkill's delta modes, as a Controller keeps no state. "
-                "To hold a pose, give it to reach() again."
-            )
-        chain = fitted_chain(chain, parsed)
-        as_vector = parsed.preset == "accurate" or parsed.rotation_vector_actions
-        move = Command("rotation_vector" if as_vector else "euler_xyz", relative=True)
-        arm = Arm(chain, len(chain.joint_names))
-        terms = [*fitted_terms(arm, parsed), *terms_from_file(arm, parsed)]
-        step = StepProgram(
-            arm, move, parsed.preset, tuple(term for term, _ in terms), stage=parsed.stage
-        )
-        programs = (step, replace(step, command=Command("quaternion", False), diagnose=True))
-        values = step.values(parsed, terms, working_eps(dtype))
+        parsed = settings_for(Use.CONTROLLER, "Controller", settings)
+        self._settings = {name: parsed[name] for name in settings}
+        chain, preset = parsed.chain_for(chain), parsed.preset
+        turn = "rotation_vector" if parsed["rotation_vector_actions"] else preset.delta_rotation
+        arm, model = Arm(chain, len(chain.joint_names)), model_from_file(chain, parsed)
+        spec = Spec(arm, parsed, preset, Use.CONTROLLER, Command(turn, True), collision_model=model)
+        step, values = StepProgram.of(spec, "targets", working_eps(dtype))
+        programs = (step, replace(step, command=TO_POSE, report="solution"))
         for argument, tensor in per_env_arguments(step, values):
             placement.accept(tensor, argument)
         self.backend, compiled = choose(backend, programs, placement.device, dtype)

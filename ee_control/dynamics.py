@@ -12,11 +12,17 @@ import torch
 from torch import Tensor
 
 from ee_control.backends.chooser import choose
-from ee_control.control.settings import read_term
-from ee_control.control.terms.base import Arm
-from ee_control.control.torque.dynamics_programs import InverseDynamicsProgram, MassMatrixProgram
-from ee_control.control.torque.robot import FittedTerms
-from ee_control.control.torque.terms import BodyInertias, Gravity, Payload
+from ee_control.control.parameters import Use
+from ee_control.control.problem import Arm
+from ee_control.control.settings import parse_settings
+from ee_control.control.term import Preset, Spec
+from ee_control.control.torque.parameters import BODY_INERTIAS, GRAVITY, MAX_EFFORT, PAYLOAD
+from ee_control.control.torque.programs import (
+    InverseDynamicsProgram,
+    MassMatrixProgram,
+    of_dynamics,
+    robot_of,
+)
 from ee_control.errors import InputError, RobotError, unknown_choice
 from ee_control.program.per_env import PerEnv
 from ee_control.robot.chain import Chain
@@ -65,6 +71,16 @@ class LoadedRobot(NamedTuple):
             )
         return robot
 
+    @classmethod
+    def to_drive(cls, chain: Chain, locked_joints: Mapping[str, float] | None) -> LoadedRobot:
+        """For torque control, which needs one tip, and an inertia for every joint."""
+        robot = cls.of(chain, locked_joints)
+        if robot.massless_joints:
+            raise robot.no_inertia()
+        if len(chain.tips) > 1:
+            raise InputError(f"Torque control takes one tip, not {', '.join(chain.tips)}.")
+        return robot
+
     def no_inertia(self) -> RobotError:
         source = self.chain._file.absolute_path if self.chain._file else "The robot"
         return RobotError(
@@ -72,13 +88,11 @@ class LoadedRobot(NamedTuple):
             "mass or an inertia. Dynamics needs an <inertial> in those links."
         )
 
-    @property
-    def arm(self) -> Arm:
-        return Arm(self.chain, len(self.chain.joint_names))
-
-    def terms(self, gravity: Any) -> FittedTerms:
-        weight = Gravity.fitted(self.arm, read_term(Gravity, gravity))
-        return [(BodyInertias(self.arm, None, self.skeleton), self.inertias), weight]
+    def spec(self, gravity: Any, settings: Mapping[str, Any], preset: Preset, use: Use) -> Spec:
+        arm = Arm(self.chain, len(self.chain.joint_names))
+        given = {BODY_INERTIAS: self.inertias, MAX_EFFORT.name: self.max_efforts}
+        given[GRAVITY.name] = gravity
+        return Spec(arm, parse_settings(settings), preset, use, given=given, skeleton=self.skeleton)
 
 
 def _read_positions(given: Any) -> dict[str, float]:
@@ -129,8 +143,8 @@ class Dynamics:
         locked_joints: Mapping[str, float] | None = None,
     ) -> None:
         robot = LoadedRobot.of(chain, locked_joints)
-        load = None if payload is None else read_term(Payload, payload)
-        self.__setstate__((robot, backend, device, dtype, read_term(Gravity, gravity), load))
+        load = None if payload is None else PAYLOAD.checked(payload)
+        self.__setstate__((robot, backend, device, dtype, GRAVITY.checked(gravity), load))
 
     def __getstate__(self) -> tuple[Any, ...]:
         # A loaded kernel cannot be pickled, and the other side may have another processor.
@@ -138,16 +152,15 @@ class Dynamics:
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         robot, backend, device, dtype, gravity, payload = self._state = state
-        arm, placement, terms = robot.arm, Placement(device, dtype), robot.terms(gravity)
-        terms += [] if payload is None else [Payload.fitted(arm, payload)]
-        common = arm, robot.skeleton, tuple(term for term, _ in terms)
+        spec = robot.spec(gravity, {PAYLOAD.name: payload}, Preset("dynamics"), Use.TORQUES)
+        placement, (common, values) = Placement(device, dtype), robot_of(spec, of_dynamics(spec))
         programs = (
             MassMatrixProgram(*common),
             InverseDynamicsProgram(*common),
             InverseDynamicsProgram(*common, at_rest=True),
         )
         self.backend, compiled = choose(backend, programs, placement.device, dtype)
-        q, values = joints_argument(arm.chain), {term.name: value for term, value in terms}
+        q = joints_argument(robot.chain)
         qdd = Argument("qdd", q.shape, q.meaning.replace("position", "acceleration", 1))
         arguments = ([q], [q, velocities_argument(q), qdd], [q])
         self._mass_matrix, self._inverse_dynamics, self._gravity_torques = (

@@ -2,49 +2,40 @@
 
 from __future__ import annotations
 
-import json
 import math
 import numbers
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache
-from typing import Any, Callable, cast
+from typing import Any, Callable, Union
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
-from typing_extensions import Unpack
 
-from ee_control.backends.base import Compiled
-from ee_control.backends.chooser import choose
-from ee_control.control.collision.fitting import terms_from_file
-from ee_control.control.collision.terms import Clearance
-from ee_control.control.fitting import fitted_chain, fitted_terms
-from ee_control.control.narrower_limits import Limit, narrowed
-from ee_control.control.settings import IKSettings, parse_settings
+from ee_control.backends.base import Compiled, working_eps
+from ee_control.backends.chooser import check_backend_name, choose
+from ee_control.control.parameters import OR_PER_JOINT, UNREADABLE, Use, by_joint, read_per_joint
+from ee_control.control.problem import WEIGHT_FOR_WHOLE_POSES, Arm
+from ee_control.control.settings import settings_for
 from ee_control.control.step import StepProgram
-from ee_control.control.terms import JointLimits
-from ee_control.control.terms.base import Arm, Term
-from ee_control.control.terms.rotation_weight import FOR_WHOLE_POSES
-from ee_control.controller import Controller, Solution, solution_from
+from ee_control.control.term import Spec
+from ee_control.control.terms.collisions import model_from_file
+from ee_control.control.terms.joint_bounds import LimitMargin
+from ee_control.controller import Solution, solution_from
 from ee_control.errors import InputError
+from ee_control.program.storage import check_storages
 from ee_control.robot.chain import Chain
-from ee_control.tensors import Call, Placement, joints_argument
+from ee_control.tensors import Argument, Call, Placement, joints_argument
 
-_OF_ONE_STEP = (
-    *("preset", "max_joint_step", "max_joint_velocity", "control_period"),
-    *("max_target_lead", "rest_posture"),
-)
-# The way from a random start means nothing, so the searches ignore these, and their answers count
-# only if they are clear.
-_OF_COLLISIONS = ("obstacles", "self_collision", "collision_margin", "tool_shapes")
-_DEFAULTS = {"max_joint_step": math.inf, "max_iterations": 30}
+Limit = Union[float, Sequence[float], NDArray[Any], Tensor, Mapping[str, float]]
+_ITERATIONS = 30
 _ROWS_PER_CALL = 2**18
 # Fewer rows than this leave a processor idle, so they take several starts at once.
 _BUSY_ROWS = {"cpu": 2**8, "cuda": 2**15}
 _APPROACHES = (1.0, 1.0, 0.5, 0.5, 0.5, 0.25, 0.25, 0.1)
 _Solve = Callable[[Tensor, Tensor], Solution]
-_Terms = Sequence[tuple[Term, Any]]
 
 
 def solve_ik(
@@ -57,7 +48,7 @@ def solve_ik(
     backend: str = "auto",
     lower: Limit | None = None,
     upper: Limit | None = None,
-    **settings: Unpack[IKSettings],
+    **settings: Any,
 ) -> Solution:
     """Joints within the limits that put the tip at ``pose``, wherever they are.
 
@@ -78,40 +69,33 @@ def solve_ik(
         collision settings, an answer must also have the margin's ``clearance``.
     """
     joints_argument(chain)
+    check_backend_name(backend)
     for name, value, least in (("seed", seed, 0), ("starts", starts, 1)):
         if isinstance(value, bool) or not isinstance(value, numbers.Integral) or value < least:
             raise InputError(f"{name} must be a whole number from {least} up, not {value!r}.")
     if not isinstance(pose, Tensor):
         raise InputError(f"pose must be a torch.Tensor, not {type(pose).__name__}.")
-    for name in settings.keys() & _OF_ONE_STEP:
-        raise InputError(f"The setting {name} shapes one step, so solve_ik does not take it.")
-    parsed = parse_settings({**_DEFAULTS, **settings})
+    parsed = settings_for(Use.SOLVE_IK, "solve_ik", {"max_iterations": _ITERATIONS, **settings})
     for name in parsed.per_env():
         raise InputError(f"The setting {name} is a PerEnv, but solve_ik takes constants only.")
-    given = {x: parsed.as_dict()[x] for x in (*_DEFAULTS, *settings) if x not in _OF_COLLISIONS}
     dtype = torch.promote_types(pose.dtype, torch.float32)
-    within = narrowed(chain, lower, upper)
-    arm = Arm(fitted_chain(chain, parsed), len(chain.joint_names))
-    limits_term = [] if within == chain else [(JointLimits(arm), (within.lower, within.upper))]
-    clearance_terms = terms_from_file(arm, parsed, Clearance)
+    placement, whole = Placement(pose.device, dtype), parsed.chain_for(chain)
+    fitted, given = _narrowed(whole, lower, upper), dict[str, Any](max_joint_step=math.inf)
+    if fitted != whole:  # Passed at run time, so that one kernel serves all limits.
+        given["joint_limits"] = (fitted.lower, fitted.upper)
+    arm, model = Arm(whole, len(whole.joint_names)), model_from_file(whole, parsed)
+    spec = Spec(arm, parsed, parsed.preset, Use.SOLVE_IK, given=given, collision_model=model)
 
-    def solver(settings: dict[str, Any]) -> _Solve:
-        controller = _controller(chain, backend, pose.device, dtype, json.dumps(settings))
-        if not (limits_term or clearance_terms):
-            return controller.solve
-        return _solver_with(controller, limits_term, clearance_terms, Placement(pose.device, dtype))
-
-    solve, fitted = solver(given), fitted_chain(within, parsed)
-    tips = len(fitted.tips)
-    terms = fitted_terms(Arm(fitted, len(fitted.joint_names)), parsed)
-    values = {term.name: value for term, value in terms}
-    weight, margin = float(values["rotation_weight"]), values.get("limit_margin", 0.0)
+    margin = LimitMargin.param.constant(arm._replace(chain=fitted), spec["limit_margin"] or 0.0)
     limits = np.array([np.add(fitted.lower, margin), np.subtract(fitted.upper, margin)])
+    solve, tips = _solver(spec, backend, placement), arm.tips
+    weight = spec["rotation_weight"] or WEIGHT_FOR_WHOLE_POSES
     guides: list[_Solve | None] = [None]
-    if weight != (usual := parsed.of_terms.get("rotation_weight", FOR_WHOLE_POSES)):
-        weight = 1e-4  # With too few joints for whole poses, position wins outright among starts.
-        # But a search that hardly weighs the orientation can miss a whole pose that is in reach.
-        guides.append(solver({**given, "rotation_weight": usual}))
+    if arm.has_few_joints and not spec.is_set("rotation_weight"):
+        # A search that hardly weighs the orientation can miss a whole pose that is in reach.
+        for_whole_poses = replace(spec, given={**given, "rotation_weight": weight})
+        guides.append(_solver(for_whole_poses, backend, placement))
+        weight = 1e-4  # But among starts, position wins outright.
     table = torch.tensor(_starts(fitted, int(seed), int(starts)), dtype=dtype, device=pose.device)
     with torch.no_grad():
         # This call also checks and broadcasts the arguments.
@@ -119,7 +103,7 @@ def solve_ik(
         batch, width = first.invalid.shape, table.shape[1]
         poses = pose.expand(*first.position_error.shape, 7).reshape(batch.numel(), 7 * tips)
         near = None if q is None else q.to(dtype).expand_as(first.q).reshape(-1, width)
-        least_m = cast(float, parsed.collision_margin)
+        least_m = parsed["collision_margin"]
         search = _Search(solve, fitted, limits, poses, near, weight, least_m, first)
         for guide in guides:
             search.try_all(table[1:] if q is None else table[: len(table) - 1], guide)
@@ -129,44 +113,53 @@ def solve_ik(
     return solve(search.q.reshape(*batch, width), pose)
 
 
-@lru_cache(maxsize=16)
-def _controller(
-    chain: Chain, backend: str, device: torch.device, dtype: torch.dtype, settings: str
-) -> Controller:
-    return Controller(chain, backend, device, dtype, **json.loads(settings))
-
-
-def _solver_with(
-    controller: Controller, before: _Terms, after: _Terms, placement: Placement
-) -> _Solve:
-    """``controller.solve`` with more terms around its own. Their values are passed at run time, so
-    that one kernel serves all limits and all places of the obstacles."""
-    usual, added = controller._solve, [tuple(term for term, _ in x) for x in (before, after)]
-    program, compiled = _with_terms(controller, *added, placement.device, placement.dtype)
-    values = {**usual.values, **{term.name: value for term, value in (*before, *after)}}
-    call = Call(compiled, program, values, placement, *usual.given)
+def _solver(spec: Spec, backend: str, placement: Placement) -> _Solve:
+    """As ``Controller.solve``. Under the collision settings, only a clear answer has converged."""
+    program, values = StepProgram.of(spec, "solution", working_eps(placement.dtype))
+    compiled = _compiled(program, backend, placement.device, placement.dtype)
+    pose = Argument("pose", (*spec.arm.chain._tip_axis, 7), "a position, then a wxyz quaternion")
+    call = Call(compiled, program, values, placement, joints_argument(spec.arm.chain), pose)
 
     def solve(q: Tensor, pose: Tensor) -> Solution:
         found = solution_from(call.run(q, pose))
         if found.clearance is None:
             return found
-        is_clear = found.clearance >= float(values[Clearance.name])
+        is_clear = found.clearance >= spec["collision_margin"]
         return replace(found, converged=found.converged & is_clear)
 
     return solve
 
 
 @lru_cache(maxsize=16)
-def _with_terms(
-    controller: Controller,
-    before: tuple[Term, ...],
-    after: tuple[Term, ...],
-    device: torch.device,
-    dtype: torch.dtype,
-) -> tuple[StepProgram, Compiled]:
-    usual = cast(StepProgram, controller._solve.program)
-    program = replace(usual, terms=(*before, *usual.terms, *after))
-    return program, choose(controller.backend, [program], device, dtype)[1][0]
+def _compiled(
+    program: StepProgram, backend: str, device: torch.device, dtype: torch.dtype
+) -> Compiled:
+    return choose(backend, [program], device, dtype)[1][0]
+
+
+def _narrowed(chain: Chain, lower: Limit | None, upper: Limit | None) -> Chain:
+    """The chain with the tighter of its own limits and these, on each side of each joint."""
+    lows = np.maximum(chain.lower, _per_joint("lower", lower, chain.joint_names, -math.inf))
+    highs = np.minimum(chain.upper, _per_joint("upper", upper, chain.joint_names, math.inf))
+    for j in np.flatnonzero((lows > highs) | (lows == math.inf) | (highs == -math.inf)):
+        raise InputError(
+            f"lower and upper leave {chain.joint_names[j]!r} no position: it would be at least "
+            f"{lows[j]:.9g} and at most {highs[j]:.9g}. Its own limits are {chain.lower[j]:.9g} "
+            f"and {chain.upper[j]:.9g}, in radians or metres."
+        )
+    return replace(chain, lower=tuple(lows.tolist()), upper=tuple(highs.tolist()))
+
+
+def _per_joint(side: str, given: Limit | None, joints: tuple[str, ...], unset: float) -> Any:
+    check_storages(side, given)
+    try:
+        value: Any = unset if given is None else read_per_joint(given, lambda x: ~np.isnan(x))
+    except UNREADABLE:
+        raise InputError(
+            f"{side} must be a number, {OR_PER_JOINT}, not {given!r}. It is the same for all "
+            f"poses, and {unset} keeps a joint's own limit."
+        ) from None
+    return by_joint(side, value, joints, unset)
 
 
 def _starts(chain: Chain, seed: int, count: int) -> Any:

@@ -10,15 +10,15 @@ from typing import Any, Literal
 import numpy as np
 import torch
 from torch import Tensor
-from typing_extensions import Unpack
 
 from ee_control.backends.chooser import choose
-from ee_control.control.settings import DEFAULTS, ImpedanceSettings, parse_settings, read_term
+from ee_control.control.parameters import Use
+from ee_control.control.presets import TORQUE_PRESETS
+from ee_control.control.settings import settings_for
 from ee_control.control.step import CONTROL_PERIOD
-from ee_control.control.torque import fitting
-from ee_control.control.torque.laws import LAWS
+from ee_control.control.torque.laws import limited_gains_message
+from ee_control.control.torque.parameters import GRAVITY
 from ee_control.control.torque.step import TorqueProgram
-from ee_control.control.torque.terms import Gravity, MaxEffort
 from ee_control.dynamics import EARTH_GRAVITY, LoadedRobot, velocities_argument
 from ee_control.errors import InputError, unknown_choice
 from ee_control.mechanics.programs import sample_joints
@@ -26,9 +26,7 @@ from ee_control.program.per_env import PerEnv
 from ee_control.robot.chain import Chain
 from ee_control.tensors import Argument, Call, Placement, joints_argument
 
-_NAME = "ImpedanceController"
-_SETTINGS = tuple(dict.fromkeys((*fitting.OF_TORQUES, *fitting.OF_GOAL, CONTROL_PERIOD.name)))
-_DEFAULT_PERIOD_S = 0.01  # ManiSkill's. Gains that this can carry are safe at any shorter one.
+DEFAULT_PERIOD_S = 0.01  # ManiSkill's. Gains that this can carry are safe at any shorter one.
 _TRIAL_POSES = 16
 
 
@@ -85,20 +83,12 @@ class ImpedanceController:
         mode: Literal["impedance", "osc"] = "impedance",
         gravity: Sequence[float] | Tensor | PerEnv = EARTH_GRAVITY,
         locked_joints: Mapping[str, float] | None = None,
-        **settings: Unpack[ImpedanceSettings],
+        **settings: Any,
     ) -> None:
-        if not (isinstance(mode, str) and mode in LAWS):
-            raise InputError(unknown_choice("mode", mode, LAWS))
-        for name in settings.keys() - DEFAULTS.keys():
-            raise InputError(unknown_choice("setting", name, _SETTINGS))
-        fitting.refuse_others(settings, _SETTINGS, _NAME)
-        checked = parse_settings(settings, with_torques=True).changed()
-        robot = LoadedRobot.of(chain, locked_joints)
-        if robot.massless_joints:
-            raise robot.no_inertia()
-        if len(chain.tips) > 1:
-            raise InputError(f"{_NAME} takes a chain with one tip, not {', '.join(chain.tips)}.")
-        weight = read_term(Gravity, gravity)
+        if not (isinstance(mode, str) and mode in TORQUE_PRESETS):
+            raise InputError(unknown_choice("mode", mode, TORQUE_PRESETS))
+        checked = settings_for(Use.IMPEDANCE_CONTROLLER, "ImpedanceController", settings).changed
+        robot, weight = LoadedRobot.to_drive(chain, locked_joints), GRAVITY.checked(gravity)
         self.__setstate__((robot, backend, device, dtype, mode, weight, checked))
         self._warn_of_limited_gains(chain, Placement(device, dtype))
 
@@ -107,16 +97,12 @@ class ImpedanceController:
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         robot, backend, device, dtype, mode, gravity, given = self._state = state
-        arm, placement = robot.arm, Placement(device, dtype)
-        settings = parse_settings(given, with_torques=True)
-        terms = [*robot.terms(gravity), MaxEffort.fitted(arm, robot.max_efforts)]
-        terms += fitting.fitted_terms(arm, settings, mode, _SETTINGS)
-        values = {term.name: value for term, value in terms}
-        values[CONTROL_PERIOD.name] = settings.control_period or _DEFAULT_PERIOD_S
-        plain = TorqueProgram(arm, robot.skeleton, tuple(term for term, _ in terms), mode)
+        given = {CONTROL_PERIOD.name: DEFAULT_PERIOD_S, **given}
+        spec = robot.spec(gravity, given, TORQUE_PRESETS[mode], Use.IMPEDANCE_CONTROLLER)
+        placement, (plain, values) = Placement(device, dtype), TorqueProgram.of(spec)
         programs = plain, replace(plain, diagnose=True)
         self.backend, compiled = choose(backend, programs, placement.device, dtype)
-        q = joints_argument(arm.chain)
+        q = joints_argument(robot.chain)
         pose = Argument("pose", (7,), "a position, then a wxyz quaternion")
         self._torques, self._solve = (
             Call(bind, program, values, placement, q, velocities_argument(q), pose)
@@ -131,7 +117,7 @@ class ImpedanceController:
             trial = self.solve(q, torch.zeros_like(q), q.new_ones(7))
         if trial.gain_limited.any():
             period_s = self._solve.values[CONTROL_PERIOD.name]
-            message = fitting.limited_gains_message(period_s, "give a shorter control_period")
+            message = limited_gains_message(period_s, "give a shorter control_period")
             warnings.warn(message, stacklevel=3)
 
     def torques(self, q: Tensor, qd: Tensor, pose: Tensor) -> Tensor:

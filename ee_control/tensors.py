@@ -21,7 +21,6 @@ from ee_control.backends.runtime import (
 )
 from ee_control.errors import InputError, unknown_choice
 from ee_control.program.fields import Numbers, Program, from_source
-from ee_control.program.per_env import PerEnv
 from ee_control.program.storage import rows_lie_in_memory
 from ee_control.robot.chain import Chain
 
@@ -127,11 +126,12 @@ def joints_argument(chain: Chain) -> Argument:
 
 
 def per_env_arguments(program: Program, values: Numbers) -> list[tuple[Argument, Tensor]]:
-    """The tensors of the ``PerEnv``s among ``values``, in the order that the kernel takes them."""
+    """The tensors among ``values``, in the order that the kernel takes them. One that is not a
+    ``PerEnv``'s has no axis for the rows."""
+    each: Any = ((x, values[x.name]) for x in from_source(program.inputs, "per_env"))
     return [
-        (Argument(f"{name}'s PerEnv", shape, "the setting's"), values[name].tensor)
-        for name, shape, _, _ in from_source(program.inputs, "per_env")
-        if isinstance(values.get(name), PerEnv)
+        (Argument(f"{x.name}'s PerEnv", x.shape, "the setting's"), getattr(value, "tensor", value))
+        for x, value in each
     ]
 
 
@@ -165,6 +165,7 @@ class Call:
         self._as_built: list[tuple[Tensor, Any, int, Any, int]] = [
             (x, x.shape, x.data_ptr(), x.untyped_storage(), x.untyped_storage().nbytes())
             if placement.accept(x, argument) is x
+            and x.ndim > len(argument.shape)
             and type(x) in PLAIN_TYPES
             and not is_transformed()
             else (x, None, 0, None, 0)

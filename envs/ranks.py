@@ -6,7 +6,10 @@ import torch
 from torch import distributed
 from torch.nn.parallel import DistributedDataParallel
 
-from ee_control.processes import count, gpu_index, index, share, sim_backend
+from ee_control.processes import gpu_index, sim_backend
+from ee_control.processes import rank as index
+from ee_control.processes import rank_count as count
+from ee_control.processes import share_of_rank as share
 
 __all__ = ["count", "index", "joined", "mean", "share", "shared", "sim_backend"]
 

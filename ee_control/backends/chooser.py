@@ -50,13 +50,13 @@ def choose(
     if requested == "auto":
         requested = os.environ.get("EE_CONTROL_BACKEND", "").strip() or "auto"
         check_backend_name(requested, "EE_CONTROL_BACKEND")
-    searches = [x for x in programs if isinstance(x, StepProgram) and x.stage == "search"]
+    searches = [x for x in programs if isinstance(x, StepProgram) and x.part == "search"]
     passed_over, cause = [], None
     for name in BACKENDS if requested == "auto" else [requested]:
         is_patient = name == requested
-        stages = [*programs, *(search.linear_stage for search in searches if name != "fused")]
+        parts = [*programs, *(search.linear_part for search in searches if name != "fused")]
         try:
-            compiled = dict(zip(stages, _compile(name, stages, device, dtype, is_patient)))
+            compiled = dict(zip(parts, _compile(name, parts, device, dtype, is_patient)))
             for program, candidate in compiled.items():
                 probe(program, candidate, device, dtype, on_buffers, compare=name != "torch")
         except Exception as problem:
@@ -73,9 +73,9 @@ def choose(
             _warn_once("\n".join([f"Using the slower {name!r} backend.", *passed_over]))
         for search in searches:
             if name == "fused":
-                linear = fused.compile_gradients(search.linear_stage, device, dtype, is_patient)
+                linear = fused.compile_gradients(search.linear_part, device, dtype, is_patient)
             else:
-                linear = by_recomputing(compiled[search.linear_stage])
+                linear = by_recomputing(compiled[search.linear_part])
             compiled[search] = with_implicit_gradient(search, compiled[search], linear)
         return name, [compiled[program] for program in programs]
     raise BackendError("\n".join(passed_over)) from cause

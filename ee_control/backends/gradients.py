@@ -62,7 +62,7 @@ def with_implicit_gradient(
     program: StepProgram, search: Compiled, linear: GradientsOnly
 ) -> Compiled:
     """``search`` gives every value, and ``linear``, which has no loop, every gradient."""
-    place, answer = len(from_source(program.inputs, "joints", "row")), program.answer_name
+    place, answers = len(from_source(program.inputs, "joints", "row")), program.answers
 
     def bind(uniforms: Numbers, buffers: JointBuffers | None = None) -> Kernel:
         if buffers is not None:
@@ -73,7 +73,7 @@ def with_implicit_gradient(
             if not needs_torch(*inputs):
                 return solve(*inputs)
             found = solve(*[x.detach() for x in inputs])
-            given = (*inputs[:place], found[answer], *inputs[place:])
+            given = (*inputs[:place], *(found[x.name] for x in answers), *inputs[place:])
             return {**found, **differentiate(found, given)}
 
         return offering(kernel, offered_by(solve))

@@ -19,7 +19,7 @@ from ee_control.cli import pictures
 from ee_control.errors import InputError
 from ee_control.machine import now
 from ee_control.maniskill import cpu_batches, release, status
-from ee_control.maniskill.control import rotation_field
+from ee_control.maniskill.arm import rotation_field
 
 STEPS = 50
 _DESCEND_AT, _CLOSE_AT, _LIFT_AT = 12, 22, 26

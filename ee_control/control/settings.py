@@ -1,203 +1,48 @@
-"""The controller's settings, checked as far as they can be without a robot."""
+"""A controller's settings, checked as far as they can be without a robot.
+
+Those of the solver and the action are declared here, and every other one by its term.
+"""
 
 from __future__ import annotations
 
 import numbers
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, fields
-from typing import Any, Callable, Literal, TypedDict, Union
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-from torch import Tensor
-
-from ee_control.control.collision import settings as collisions
-from ee_control.control.collision.shapes import Shape
-from ee_control.control.terms import FROM_SETTINGS, Term
-from ee_control.control.terms.values import is_positive, read_numbers, require
-from ee_control.control.torque.terms import TORQUE_TERMS
+from ee_control.control.parameters import (
+    POSITIVE,
+    SETTINGS,
+    Numeric,
+    Param,
+    Use,
+    read_numbers,
+    read_switch,
+    require,
+)
+from ee_control.control.presets import ACCURATE, IK_PRESETS, IkPreset
+from ee_control.control.torque import parameters as _declares_its_settings  # noqa: F401
 from ee_control.errors import InputError, unknown_choice
 from ee_control.program.per_env import PerEnv
+from ee_control.robot.chain import Chain, with_tips
 
-PRESETS = ("accurate", "maniskill_gpu", "maniskill_cpu")
-TERMS = {term.name: term for term in FROM_SETTINGS}
 _MOST_ITERATIONS = 100_000
 
-_Vector = Union[Sequence[float], NDArray[Any], Tensor]
-_Rows = Union[_Vector, Sequence[_Vector], PerEnv]
-_PerJoint = Union[float, _Vector, Mapping[str, float], PerEnv]
 
-
-class IKSettings(TypedDict, total=False):
-    """The keyword settings of ``solve_ik``, for editors and type checkers."""
-
-    max_iterations: int
-    tolerance: float | None
-    rotation_weight: float | PerEnv | None
-    axis_weights: _Rows | None
-    joint_weights: _PerJoint | None
-    tool_offset: _Rows | None
-    limit_margin: _PerJoint | None
-    workspace: _Rows | None
-    tips: Sequence[str] | None
-    gradient: Literal["exact", "implicit"]
-    obstacles: Sequence[Shape | Any] | Literal["static"] | None
-    self_collision: bool
-    collision_margin: float | PerEnv
-    tool_shapes: Sequence[Shape] | Sequence[Sequence[Shape]] | None
-
-
-class _TorqueSettings(TypedDict, total=False):
-    stiffness: float | _Vector | PerEnv | None
-    damping_ratio: float | _Vector | PerEnv | None
-    feedforward_wrench: _Vector | PerEnv | None
-    payload: float | _Vector | PerEnv | None
-    max_torque: _PerJoint | None
-
-
-class ImpedanceSettings(_TorqueSettings, total=False):
-    """Those of ``ImpedanceController``. docs/compliance.md explains each."""
-
-    control_period: float | None
-    rest_posture: _PerJoint | None
-    tool_offset: _Rows | None
-    limit_margin: _PerJoint | None
-    workspace: _Rows | None
-    max_target_lead: _Vector | PerEnv | None
-
-
-class ControllerSettings(IKSettings, _TorqueSettings, total=False):
-    """Those of both ``configure``s, and but for the torque modes' own, of ``Controller``.
-    docs/settings.md explains each."""
-
-    preset: Literal["accurate", "maniskill_gpu", "maniskill_cpu"]
-    max_joint_step: float | PerEnv
-    max_joint_velocity: _PerJoint | bool | None
-    control_period: float | None
-    max_target_lead: _Vector | PerEnv | None
-    rest_posture: _PerJoint | None
-    rotation_vector_actions: bool
-    hold: bool | None
-
-
-@dataclass(frozen=True)
-class Settings:
-    """Checked values. All but a ``PerEnv`` can be stored as JSON, with ``collisions.as_json``."""
-
-    preset: str = "accurate"
-    max_iterations: int = 12
-    tolerance: float | None = None
-    control_period: float | None = None
-    tips: tuple[str, ...] | None = None
-    rotation_vector_actions: bool = False
-    hold: bool | None = None
-    """None leaves it to the mode."""
-    gradient: str = "exact"
-    obstacles: tuple[Shape | collisions.NamedActor, ...] | str | None = None
-    self_collision: bool = False
-    collision_margin: float | PerEnv = collisions.DEFAULT_MARGIN_M
-    tool_shapes: tuple[Any, ...] | None = None
-    of_terms: Mapping[str, Any] = field(default_factory=dict)
-    """Those that belong to a term, and are set."""
-    of_torques: Mapping[str, Any] = field(default_factory=dict)
-    """The same for the terms that only the torque modes have."""
-
-    def as_dict(self) -> dict[str, Any]:
-        """Every setting by name."""
-        own = {x.name: getattr(self, x.name) for x in fields(self) if not x.name.startswith("of_")}
-        unset = {name: term.default for name, term in (TERMS | TORQUE_TERMS).items()}
-        return {**own, **unset, **self.of_terms, **self.of_torques}
-
-    def changed(self) -> dict[str, Any]:
-        """Those that differ from their defaults."""
-        return {name: value for name, value in self.as_dict().items() if value != DEFAULTS[name]}
-
-    def per_env(self) -> dict[str, PerEnv]:
-        each = {**self.of_terms, **self.of_torques, "collision_margin": self.collision_margin}
-        own = {name: value for name, value in each.items() if isinstance(value, PerEnv)}
-        return {**own, **collisions.per_env_fields(self.obstacles)}
-
-    @property
-    def avoids_collisions(self) -> bool:
-        return self.obstacles is not None or self.self_collision
-
-    @property
-    def stage(self) -> Literal["whole", "search"]:
-        """That of the ``StepProgram`` to ask a backend for."""
-        return "search" if self.gradient == "implicit" else "whole"
-
-    def tolerance_for(self, eps: float) -> float:
-        """The stopping distance in metres, by default well above the dtype's rounding."""
-        if self.tolerance is not None:
-            return self.tolerance
-        return 1e-5 if eps > 1e-10 else 1e-11
-
-
-DEFAULTS = Settings().as_dict()
-
-
-def parse_settings(given: Mapping[str, Any], with_torques: bool = False) -> Settings:
-    """``with_torques`` is for a caller that has torque control, or may change to it."""
-    preset = given.get("preset", Settings.preset)
-    if preset not in PRESETS:
-        raise InputError(unknown_choice("preset", preset, PRESETS))
-    checked: dict[str, Any] = {}
-    of_torques: dict[str, Any] = {}
-    for name, value in given.items():
-        if name not in DEFAULTS:
-            raise InputError(unknown_choice("setting", name, DEFAULTS))
-        is_off = value is None or value is False
-        is_usual = name in _USUAL and type(value) in (str, float) and value == DEFAULTS[name]
-        if name == "preset" or is_usual or (is_off and value is DEFAULTS[name]):
-            continue
-        if name in TORQUE_TERMS:
-            if not with_torques:
-                raise InputError(
-                    f"The setting {name} is for torque control, and this gives joint positions. "
-                    "Use ImpedanceController."
-                )
-            of_torques[name] = read_term(TORQUE_TERMS[name], value)
-            continue
-        if name == "hold" and value is False:  # As every preset and mode can.
-            checked[name] = value
-            continue
-        if preset != "accurate" and name not in _IN_EVERY_PRESET:
-            raise InputError(
-                f"The setting {name!r} needs preset='accurate': "
-                f"preset={preset!r} is stock's solver, which has no weights and no bounds."
-            )
-        if name in TERMS:
-            checked[name] = read_term(TERMS[name], value)
-        else:
-            checked[name] = _read(name, value, *_READERS[name])
-    of_terms = {name: checked.pop(name) for name in TERMS if name in checked}
-    of_terms = {name: value for name, value in of_terms.items() if value is not None}
-    return Settings(preset, of_terms=of_terms, of_torques=of_torques, **checked)
-
-
-def read_term(term: type[Term], value: Any) -> Any:
-    """A checked constant, or a ``PerEnv`` as it is."""
-    return value if isinstance(value, PerEnv) else _read(term.name, value, term.read, term.wanted)
-
-
-def _read(name: str, value: Any, read: Callable[[Any], Any], wanted: str) -> Any:
-    try:
-        return read(value)
-    except InputError:
-        raise
-    except (ValueError, TypeError, OverflowError, RuntimeError):
-        message = f"The setting {name} must be {wanted}, not {value!r}."
-    if isinstance(value, PerEnv):
-        message += f" These can differ between environments: {', '.join(TERMS | TORQUE_TERMS)}."
-    elif name not in _READERS and (isinstance(value, Tensor) or "PerEnv(" in repr(value)):
-        message += " For a value in each environment, give the whole setting as one PerEnv(tensor)."
-    raise InputError(message)
+def _preset(value: Any) -> str:
+    if not (isinstance(value, str) and value in IK_PRESETS):
+        raise InputError(unknown_choice("preset", value, IK_PRESETS))
+    return value
 
 
 def _iterations(value: Any) -> int:
     require(isinstance(value, numbers.Integral) and not isinstance(value, bool))
     require(1 <= value <= _MOST_ITERATIONS)
     return int(value)
+
+
+def _positive(value: Any) -> Any:
+    return read_numbers(value, POSITIVE.holds, 0)
 
 
 def _tips(value: Any) -> tuple[str, ...]:
@@ -211,27 +56,166 @@ def _gradient(value: Any) -> str:
     return str(value)
 
 
-def _switch(value: Any) -> bool:
-    require(isinstance(value, (bool, np.bool_)))
-    return bool(value)
-
-
-_POSITIVE = (lambda value: read_numbers(value, is_positive, 0), "a positive number")
-_READERS: dict[str, tuple[Callable[[Any], Any], str]] = {
-    "max_iterations": (_iterations, f"a whole number from 1 to {_MOST_ITERATIONS}"),
-    "tolerance": _POSITIVE,
-    "control_period": _POSITIVE,
-    "tips": (_tips, "a list of distinct link names"),
-    "rotation_vector_actions": (_switch, "True or False"),
-    "hold": (_switch, "True, False or None"),
-    "gradient": (_gradient, "'exact' or 'implicit'"),
-    "obstacles": (collisions.read_obstacles, collisions.WANTED_OBSTACLES),
-    "self_collision": (_switch, "True or False"),
-    "collision_margin": (collisions.read_margin, ""),
-    "tool_shapes": (collisions.read_tool_shapes, collisions.WANTED_TOOL),
-}
-_USUAL = ("gradient", "collision_margin")  # Any preset takes their defaults.
-_IN_EVERY_PRESET = (
-    *("tolerance", "rotation_vector_actions"),
-    *(name for name, term in TERMS.items() if term.in_every_preset),
+PRESET = Param(
+    "preset",
+    "The default solver, or a copy of one of stock's two.",
+    Use.STEP | Use.STOCK_PRESETS | Use.HARMLESS_TO_TORQUES,
+    ACCURATE.name,
+    " or ".join(map(repr, IK_PRESETS)),
+    _preset,
 )
+Param(
+    "max_iterations",
+    "The most iterations of the solver in one call.",
+    Use.IK | Use.HARMLESS_TO_TORQUES,
+    12,
+    f"a whole number from 1 to {_MOST_ITERATIONS}",
+    _iterations,
+    default_is_off=False,
+)
+Param(
+    "tolerance",
+    "Metres from the goal at which the solver stops: by default 1e-5, or 1e-11 in float64.",
+    Use.IK | Use.STOCK_PRESETS | Use.HARMLESS_TO_TORQUES,
+    wanted=POSITIVE.words,
+    reader=_positive,
+)
+Param(
+    "control_period",
+    "Seconds between two calls. In ManiSkill it is by default the environment's.",
+    Use.STEP | Use.IMPEDANCE_CONTROLLER | Use.HARMLESS_TO_TORQUES,
+    wanted=POSITIVE.words,
+    reader=_positive,
+)
+Param(
+    "tips",
+    "The links to control together.",
+    Use.IK | Use.TORQUE_MODES,
+    wanted="a list of distinct link names",
+    reader=_tips,
+)
+Param(
+    "rotation_vector_actions",
+    "Read an action's rotation as a right-handed rotation vector, in place of Euler angles.",
+    Use.IK | Use.STOCK_PRESETS | Use.HARMLESS_TO_TORQUES,
+    False,
+    "True or False",
+    read_switch,
+)
+Param(
+    "gradient",
+    "Differentiate through the search, or only its answer.",
+    Use.IK | Use.HARMLESS_TO_TORQUES,
+    "exact",
+    "'exact' or 'implicit'",
+    _gradient,
+)
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Checked values. All but a ``PerEnv`` can be stored as JSON, with ``collisions.as_json``."""
+
+    changed: Mapping[str, Any] = field(default_factory=dict)
+    """Those that differ from their defaults."""
+
+    def __getitem__(self, name: str) -> Any:
+        return self.changed.get(name, SETTINGS[name].default)
+
+    def as_dict(self) -> dict[str, Any]:
+        return {name: self[name] for name in sorted(SETTINGS)}
+
+    def per_env(self) -> dict[str, PerEnv]:
+        each = (SETTINGS[name].per_envs_in(value) for name, value in self.changed.items())
+        return {name: value for found in each for name, value in found.items()}
+
+    @property
+    def preset(self) -> IkPreset:
+        return IK_PRESETS[self[PRESET.name]]
+
+    @property
+    def avoids_collisions(self) -> bool:
+        return self["obstacles"] is not None or self["self_collision"]
+
+    def chain_for(self, chain: Chain) -> Chain:
+        """The chain with the tips that they ask for."""
+        for name in self["tips"] or ():
+            if name not in chain.tips:
+                raise InputError(
+                    f"The setting tips: {unknown_choice('tip', name, chain.tips)} "
+                    "Give the chain more with tip=[...]."
+                )
+        chain = with_tips(chain, self["tips"] or chain.tips)
+        if self.preset.is_stock and len(chain.tips) > 1:
+            raise InputError(
+                f"Several tips need preset={ACCURATE.name!r}: {self.preset.name!r} moves one."
+            )
+        return chain
+
+
+def parse_settings(given: Mapping[str, Any]) -> Settings:
+    preset, changed = IK_PRESETS[PRESET.checked(given.get(PRESET.name, PRESET.default))], {}
+    for name, value in given.items():
+        if name not in SETTINGS:
+            raise InputError(unknown_choice("setting", name, sorted(SETTINGS)))
+        param = SETTINGS[name]
+        value = None if value is None and param.default is None else param.checked(value)
+        is_default = value == param.default
+        is_off = value is False or (is_default and param.default_is_off)
+        if preset.is_stock and not (is_off or _goes_with_stock(param)):
+            raise InputError(
+                f"The setting {name!r} needs preset={ACCURATE.name!r}: "
+                f"preset={preset.name!r} is stock's solver, which has no weights and no bounds."
+            )
+        if not is_default:
+            changed[name] = value
+    return Settings(changed)
+
+
+def _goes_with_stock(param: Param) -> bool:
+    """One that no position mode reads waits for a change to a torque mode."""
+    return bool(param.uses & Use.STOCK_PRESETS or not param.uses & Use.POSITION_MODES)
+
+
+def settings_for(use: Use, who: str, given: Mapping[str, Any]) -> Settings:
+    """For a caller that has one use for them."""
+    for name in given.keys() - SETTINGS.keys():
+        raise InputError(unknown_choice("setting", name, _names_for(use)))
+    refuse_others(use, who, given)
+    return parse_settings(given)
+
+
+def refuse_others(use: Use, who: str, given: Mapping[str, Any]) -> None:
+    """A setting that is dropped in silence may be the one that keeps a robot safe."""
+    on = (name for name, value in given.items() if value is not None and value is not False)
+    if lost := [name for name in on if not SETTINGS[name].uses & use]:
+        raise InputError(
+            f"{who} cannot honour {', '.join(lost)}. The setting {lost[0]} is for "
+            f"{_places(SETTINGS[lost[0]].uses)}. {who} takes these settings: "
+            f"{', '.join(_names_for(use))}."
+        )
+
+
+def _names_for(use: Use) -> list[str]:
+    return sorted(name for name, param in SETTINGS.items() if param.uses & use)
+
+
+def _places(uses: Use) -> str:
+    names = {
+        Use.POSITION_MODES: "position modes",
+        Use.TORQUE_MODES: "torque modes",
+        Use.CONTROLLER: "Controller",
+        Use.SOLVE_IK: "solve_ik",
+        Use.IMPEDANCE_CONTROLLER: "ImpedanceController",
+    }
+    return ", ".join(name for use, name in names.items() if use & uses)
+
+
+def as_markdown() -> str:
+    """The manual's table of settings."""
+    rows = [("Setting", "Default", "Value", "Applies to", "Meaning"), ("---",) * 5]
+    for name, param in sorted(SETTINGS.items()):
+        value = param.wanted + "; or a `PerEnv`" * isinstance(param, Numeric)
+        places = _places(param.uses) + "; under any preset" * bool(param.uses & Use.STOCK_PRESETS)
+        rows.append((f"`{name}`", f"`{param.default!r}`", value, places, param.meaning))
+    return "".join(f"| {' | '.join(row)} |\n" for row in rows)

@@ -10,15 +10,21 @@ import torch
 from torch import Tensor
 
 from ee_control.backends.base import Outputs
+from ee_control.control.presets import IkPreset
+from ee_control.control.term import GOAL
+from ee_control.control.terms.hold import HELD_AXES
 from ee_control.errors import InputError
 from ee_control.maniskill import poses
-from ee_control.maniskill.control import goal_check, own_goals, routes
-from ee_control.maniskill.control.controllers import EEPosController
-from ee_control.maniskill.control.subcontrollers import arms_in
+from ee_control.maniskill.arm import goal_check, routes
+from ee_control.maniskill.arm.adapter import (
+    adapter_of,
+    arms_in,
+)
+from ee_control.maniskill.arm.position import PositionArm
 from ee_control.maniskill.poses import between
 from ee_control.maniskill.simulator.buffers import DTYPE
 from ee_control.program.per_env import PerEnv
-from ee_control.tensors import Argument, per_env_arguments
+from ee_control.tensors import Argument
 
 
 class ArmAction(NamedTuple):
@@ -32,7 +38,6 @@ class ArmAction(NamedTuple):
 _NEGLIGIBLE_CLIP = (1e-5,) * 3 + (1e-4,) * 3
 _MOST_MISS = (1e-3, 1e-2)  # Metres and radians.
 _NEXT_TO_NOTHING = 1e-12
-_CORRECTIONS = {"maniskill_cpu": 3, "maniskill_gpu": 20}
 
 
 def action_to_joint_targets(
@@ -63,14 +68,14 @@ def joint_targets_to_action(
     The other arguments are ``action_to_joint_targets``'s. Position modes drop the orientation.
     """
     arm = ArmState(env, qpos, target_pose)
-    meaning = f"one for each of {', '.join(joint.name for joint in arm.controller.joints)}"
+    meaning = f"one for each of {', '.join(arm.adapter.arm.joint_names)}"
     wanted = arm.checked("joint_targets", joint_targets, arm.free, meaning)
     action, clipped = arm.action_for(wanted)
     return ArmAction(action, clipped | arm.misses(action, wanted))
 
 
-def _only_arm(env: Any) -> Any:
-    arms = [env] if isinstance(env, EEPosController) else arms_in(env)
+def _only_arm(env: Any) -> PositionArm:
+    arms = [own] if isinstance(own := adapter_of(env), PositionArm) else arms_in(env, PositionArm)
     if not arms:
         mode = getattr(getattr(env, "unwrapped", None), "control_mode", None)
         raise InputError(
@@ -85,10 +90,8 @@ def _only_arm(env: Any) -> Any:
     return arms[0]
 
 
-def _as_rows(x: Tensor, batch: torch.Size, shape: tuple[int, ...] | None = None) -> Tensor:
-    """``shape`` is that of one row, by default a vector."""
-    shape = (x.shape[-1],) if shape is None else shape
-    return x.expand((*batch, *shape)).reshape(batch.numel(), *shape)
+def _as_rows(x: Tensor, batch: torch.Size) -> Tensor:
+    return x.expand((*batch, x.shape[-1])).reshape(batch.numel(), x.shape[-1])
 
 
 class ArmState:
@@ -98,41 +101,41 @@ class ArmState:
     """
 
     def __init__(self, env: Any, qpos: Any = None, target_pose: Any = None) -> None:
-        self.controller = arm = _only_arm(env)
-        self._route = arm._current_route()
+        self.adapter = arm = _only_arm(env)
+        self._controller, self._route = arm.current(), arm.route
         if self._route.name == "stock":
             raise InputError(f"Conversions cannot follow an arm on the route {self._route}.")
-        self.command, self.free, self.tips = arm._command, len(arm.joints), arm._arm.tips
-        self._is_exact = arm._program.preset == "accurate"
-
-        robot, meaning = arm.articulation, "the whole robot's joints"
+        self.command, self.free, self.tips = arm.command, arm.arm.joints, arm.arm.tips
+        preset = self._controller.spec.preset
+        assert isinstance(preset, IkPreset)
+        self.values, self._preset = self._controller.values, preset
+        robot, meaning = arm.part.articulation, "the whole robot's joints"
         joints = robot.get_qpos() if qpos is None else qpos
         joints = self.checked("qpos", joints, len(robot.active_joints), meaning)
-        q = joints[..., arm._qpos_columns]
+        q = joints[..., arm.columns]
         # A PerEnv adds its axis to the batch.
-        self.start = arm._on_tensors.tool_pose.run(q)["start"]
+        self.start = self._controller.kinematics.run(q)["start"]
         self._q = q.expand(*self.start.shape[:-1], -1)
 
-        self._state = arm._state_inputs() if qpos is None else self._unlatched()
+        self._state = arm.state(arm.states) if qpos is None else self._unlatched()
         self._last_goal: Tensor | None = None
         if self.command.from_last_goal:
             if target_pose is None and qpos is not None:
                 raise InputError("This mode moves from a virtual target: give target_pose too.")
             if target_pose is None:
-                has_none = arm._target_pose is None
-                target_pose = arm.ee_pose_at_base if has_none else arm._target_pose
+                target_pose = arm.goal()
             self._last_goal = self.checked_pose("target_pose", target_pose)
         elif target_pose is not None:
             raise InputError("This mode has no virtual target, so target_pose must be None.")
 
     def _converted(self, name: str, values: Any) -> Tensor:
         try:
-            return torch.as_tensor(values, dtype=DTYPE, device=self.controller._placement.device)
+            return torch.as_tensor(values, dtype=DTYPE, device=self.adapter.placement.device)
         except (TypeError, ValueError, RuntimeError) as problem:
             raise InputError(f"{name} must be a tensor or an array of numbers: {problem}") from None
 
     def checked(self, name: str, values: Any, width: int, meaning: str) -> Tensor:
-        argument, placement = Argument(name, (width,), meaning), self.controller._placement
+        argument, placement = Argument(name, (width,), meaning), self.adapter.placement
         accepted: Tensor = placement.accept(self._converted(name, values), argument)
         return accepted
 
@@ -141,7 +144,7 @@ class ArmState:
         given = self._converted(name, getattr(pose, "raw_pose", pose))
         meaning = f"a position, then a wxyz quaternion, in the {frame} frame"
         if self.tips > 1:
-            names = ", ".join(self.controller._chain.tips)
+            names = ", ".join(self.adapter.arm.chain.tips)
             meaning += f", for each of {names}; or (..., {self.tips}, 7)"
             given = given.flatten(-2) if given.shape[-2:] == (self.tips, 7) else given
         return self._per_tip(self.checked(name, given, 7 * self.tips, meaning))
@@ -154,22 +157,16 @@ class ArmState:
 
     def step(self, action: Tensor, unscaled: bool = False) -> Outputs:
         """``StepProgram``'s outputs. ``unscaled`` takes ``alpha`` for 1."""
-        arm, values = self.controller, self.controller._values
-        if unscaled and isinstance(values.get("alpha"), PerEnv):
-            values = {**values, "alpha": PerEnv(torch.ones_like(values["alpha"].tensor))}
-        state = self._state
+        state = dict(self._state)
         if self._last_goal is not None:
-            state = [self._last_goal.flatten(-2), *state[1:]]
+            state[GOAL] = self._last_goal.flatten(-2)
         batch = self.check_batch("action", action)
-        q, action, *others = (_as_rows(x, batch) for x in (self._q, action, *state, *arm._bounds()))
         if self._route.name == "methods":
             start = _as_rows(self._origin().flatten(-2), batch)
-            goal = own_goals.goals_of_any_rows(arm, action, start)
-            action = own_goals.as_command(arm, goal, start)
-        others += [_as_rows(x, batch, a.shape) for a, x in per_env_arguments(arm._program, values)]
-        kernel = arm._on_tensors.unscaled_step if unscaled else arm._on_tensors.step
-        outputs = kernel(q, action, *others)
-        return {name: y.reshape(batch + y.shape[1:]) for name, y in outputs.items()}
+            goal = routes.goals_of_any_rows(self.adapter.part, _as_rows(action, batch), start)
+            action = routes.as_command(self.command, goal, start).reshape(*batch, 7)
+        controller = self.adapter.unscaled() if unscaled else self._controller
+        return controller.run(0, state, self._q, action)
 
     def _as_tensor(self, value: Any) -> Tensor:
         """A field's value, which broadcasts with the batch."""
@@ -183,7 +180,7 @@ class ArmState:
         """From ``(..., N)`` to the tips' poses. Locked joints stay as they are."""
         locked = self._q[..., self.free :].expand(*joint_targets.shape[:-1], -1)
         q = torch.cat([joint_targets, locked], -1)
-        return self._per_tip(self.controller._on_tensors.tool_pose.run(q)["pose"])
+        return self._per_tip(self._controller.kinematics.run(q)["pose"])
 
     def forget_target(self) -> None:
         """Move the virtual target, if there is one, back to the hand, and unlatch the goal."""
@@ -191,16 +188,14 @@ class ArmState:
         if self._last_goal is not None:
             self._last_goal = self.hand_at(self.start)
 
-    def _unlatched(self) -> list[Tensor]:
-        """The step's inputs after the action, with no past."""
-        if (memory := self.controller._program.memory) is None:
-            return []
-        return [self.hand_at(self.start).flatten(-2), self.start.new_zeros(memory.shape)]
+    def _unlatched(self) -> dict[str, Tensor]:
+        """The state with no past."""
+        return self._controller.initial_state(self._q, self._controller.states)
 
     def action_for(self, joint_targets: Tensor) -> ArmAction:
         """It is saturated only by the action's range, not by what ``misses`` finds."""
         self.check_batch("joint_targets", joint_targets)
-        alpha = self.controller._values.get("alpha", 1.0)
+        alpha = self.values.get("alpha", 1.0)
         if not isinstance(alpha, PerEnv) and not np.any(alpha):
             raise InputError("With delta_solver_config alpha 0, no action moves the arm.")
         alpha = self._as_tensor(alpha)
@@ -209,19 +204,19 @@ class ArmState:
 
     def action_for_hand(self, wanted: Tensor) -> ArmAction:
         """The same for the poses that the joint targets are to give."""
-        alpha = self._as_tensor(self.controller._values.get("alpha", (1.0,))).mean(dim=-1)
-        if "alpha" in self.controller._values:
+        alpha = self._as_tensor(self.values.get("alpha", (1.0,))).mean(dim=-1)
+        if "alpha" in self.values:
             share = 1 / alpha.masked_fill(alpha == 0, 1.0).expand(wanted.shape[:-2])
             wanted = between(self.hand_at(self.start).expand_as(wanted), wanted, share)
         return self._action_at(wanted)
 
     def _action_at(self, wanted: Tensor) -> ArmAction:
         first = self.aimed_at(wanted)
-        if self._is_exact:
+        if not self._preset.corrections:
             return first
         corrected = self._corrected(first, wanted)
-        # maniskill_cpu's answer jumps by 0.01 mm with its count of iterations, and is no shortfall.
-        is_iterative = self.controller._program.preset == "maniskill_cpu"
+        # An iterative answer jumps by 0.01 mm with its count of iterations, and is no shortfall.
+        is_iterative = not self._preset.solver.takes_one_step
         return corrected._replace(saturated=first.saturated) if is_iterative else corrected
 
     def misses(self, action: Tensor, joint_targets: Tensor) -> Tensor:
@@ -235,7 +230,7 @@ class ArmState:
     def distances(self, reached: Tensor, wanted: Tensor) -> Tensor:
         """``(..., T, 2)`` metres and radians between poses, on the axes that are controlled."""
         miss = self._twist(*poses.move_between(reached, wanted))
-        if (weights := self.controller._values.get("axis_weights")) is not None:
+        if (weights := self.values.get("axis_weights")) is not None:
             is_controlled = self._as_tensor(weights) > 0
             is_shared = isinstance(weights, PerEnv) and is_controlled.ndim == 2
             miss = miss * (is_controlled[:, None] if is_shared else is_controlled)
@@ -259,15 +254,17 @@ class ArmState:
 
     def aimed_at(self, goal: Tensor) -> ArmAction:
         """The action that the arm reads as these poses."""
-        arm = self.controller
+        part = self.adapter.part
         if self._route.name == "kernel":
             return self._inverse_of_command(goal)
-        if not routes.unreadable_scales(arm, arm._fields):
+        if not routes.unreadable_scales(self.adapter):
             found = self._inverse_of_command(goal)
             given = (found.action, self._rotation_scale(), self._origin().flatten(-2))
             action, rotation_scale, start = (_as_rows(x, found.saturated.shape) for x in given)
-            own_goal = own_goals.goals_of_any_rows(arm, action, start)
-            if goal_check.is_kernels_goal(arm, action, rotation_scale, start, own_goal):
+            own_goal = routes.goals_of_any_rows(part, action, start)
+            if goal_check.is_kernels_goal(
+                part, self.command, action, rotation_scale, start, own_goal
+            ):
                 return found
         raise InputError(
             f"ee_control cannot tell which action gives a goal on the route {self._route}."
@@ -276,12 +273,13 @@ class ArmState:
     def _rotation_scale(self) -> Tensor:
         """``(3,)`` or ``(num_envs, 3)``, and ``(0,)`` where an action has no rotation to scale."""
         is_scaled = self.command.normalized and self.command.width == 6
-        value = self._as_tensor(self.controller._fields.rotation_scale if is_scaled else ())
+        value = self._as_tensor(self.adapter.fields.rotation_scale if is_scaled else ())
         return value.expand(*value.shape[:-1], 3) if is_scaled else value
 
     def _inverse_of_command(self, goal: Tensor) -> ArmAction:
         """The action that ``command.pose_target`` reads as ``goal``."""
-        command, arm = self.command, self.controller
+        command, part = self.command, self.adapter.part
+        holds = any(state.name == HELD_AXES for state in self._controller.states)
         goal, origin = torch.broadcast_tensors(goal.double(), self._origin().double())
         translation, turn = goal[..., :3], goal[..., 3:]
         if command.relative:
@@ -295,13 +293,13 @@ class ArmState:
         rotation = turn if command.rotation == "quaternion" else poses.to_euler_xyz(turn)
         rotation = poses.to_rotation_vector(turn) if as_vector else rotation
         move = torch.cat([translation, rotation], dim=-1)[..., : command.width]
-        if command.latches_goal:  # An exact zero would keep the latched goal instead.
+        if holds:  # An exact zero would keep the latched goal instead.
             move = move.masked_fill(move == 0, _NEXT_TO_NOTHING)
         if not command.normalized:
             move = move.flatten(-2)
             return ArmAction(move.to(DTYPE), ~move.isfinite().all(dim=-1))
 
-        low, high = (self._per_tip(getattr(arm, name))[:, :3].double() for name in routes.BOUNDS)
+        low, high = (self._per_tip(getattr(part, name))[:, :3].double() for name in routes.BOUNDS)
         per_turn = self._rotation_scale().double()[..., None, :]
         per_turn = per_turn.expand(*per_turn.shape[:-2], self.tips, -1)
         per_metre = (0.5 * (high - low)).expand(*per_turn.shape[:-1], 3)
@@ -312,7 +310,7 @@ class ArmState:
         action = torch.cat([action[..., :3].clamp(-1.0, 1.0), action[..., 3:] / length], dim=-1)
         negligible = move.new_tensor(_NEGLIGIBLE_CLIP[: command.width])
         is_met = (offset + scale * action - move).abs() <= negligible
-        if command.latches_goal:  # An axis without a range keeps its goal, and ``misses`` tells.
+        if holds:  # An axis without a range keeps its goal, and ``misses`` tells.
             is_met = is_met | ((scale == 0) & (offset == 0))
         whole = is_met.flatten(-2).all(dim=-1)
         return ArmAction(action.flatten(-2).to(DTYPE), ~whole)
@@ -320,7 +318,7 @@ class ArmState:
     def _corrected(self, attempt: ArmAction, wanted: Tensor) -> ArmAction:
         """Stock's solvers miss their one tip's goal, so aim off by as much; keep the best."""
         best, least = attempt.action, wanted.new_full((*attempt.saturated.shape, 6), math.inf)
-        for _ in range(_CORRECTIONS[self.controller._program.preset]):
+        for _ in range(self._preset.corrections):
             outputs = self.step(attempt.action, unscaled=True)
             translation, turn = poses.move_between(self.hand_at(outputs["q_target"]), wanted)
             miss = self._twist(translation, turn)[..., 0, :] / wanted.new_tensor(_NEGLIGIBLE_CLIP)

@@ -8,11 +8,9 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-from typing_extensions import Unpack
-
 from ee_control.backends.chooser import check_backend_name
-from ee_control.control.collision.settings import STATIC, as_json, needs_scene
-from ee_control.control.settings import ControllerSettings, Settings, parse_settings
+from ee_control.control.settings import Settings, parse_settings
+from ee_control.control.terms.collisions import STATIC, as_json, needs_scene
 from ee_control.errors import InputError
 from ee_control.maniskill import release
 
@@ -40,7 +38,7 @@ def underlaid(settings: Mapping[str, Any]) -> Iterator[None]:
         _underlaid.pop()
 
 
-def configure(backend: str = "auto", **settings: Unpack[ControllerSettings]) -> None:
+def configure(backend: str = "auto", **settings: Any) -> None:
     """Set the backend and ``Controller`` settings of environments made from now on.
 
     Each call replaces the one before, so ``configure()`` restores the defaults. Existing
@@ -49,7 +47,7 @@ def configure(backend: str = "auto", **settings: Unpack[ControllerSettings]) -> 
     """
     checked = _check(backend, **settings).settings
     live = dict.fromkeys(checked.per_env(), "is a PerEnv")
-    if checked.obstacles != STATIC and needs_scene(checked.obstacles):
+    if checked["obstacles"] != STATIC and needs_scene(checked["obstacles"]):
         live["obstacles"] = "holds an actor"
     for name, what in live.items():
         setting, value = ("obstacles", "[...]") if "obstacles" in name else (name, "PerEnv(...)")
@@ -58,7 +56,7 @@ def configure(backend: str = "auto", **settings: Unpack[ControllerSettings]) -> 
             "that do not exist yet. Make the environment, and then use "
             f'env.unwrapped.agent.controller.controllers["arm"].configure({setting}={value}).'
         )
-    plain = {name: checked.as_dict()[name] for name in settings}
+    plain = {name: checked[name] for name in settings}
     os.environ[VARIABLE] = json.dumps({"backend": backend, **plain}, default=as_json)
 
 
@@ -69,7 +67,7 @@ def defaults_for(scene: Any) -> Defaults:
     if "_ee_control_defaults" not in memory:
         now = current()
         if _underlaid:
-            now = now._replace(settings=parse_settings(_underlaid[-1], with_torques=True))
+            now = now._replace(settings=parse_settings(_underlaid[-1]))
         memory["_ee_control_defaults"] = now
     defaults: Defaults = memory["_ee_control_defaults"]
     return defaults
@@ -87,4 +85,4 @@ def current() -> Defaults:
 
 def _check(backend: str = "auto", **settings: Any) -> Defaults:
     check_backend_name(backend)
-    return Defaults(backend, parse_settings(settings, with_torques=True), settings)
+    return Defaults(backend, parse_settings(settings), settings)

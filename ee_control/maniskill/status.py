@@ -18,7 +18,10 @@ import torch
 from sapien import physx
 
 from ee_control.maniskill import allow_missing_vulkan, configure, release
-from ee_control.maniskill.control.subcontrollers import arms_in
+from ee_control.maniskill.arm.adapter import (
+    arms_in,
+)
+from ee_control.maniskill.arm.position import PositionArm
 
 _MODULES_WITH_SOLVER = (
     "sapien.wrapper.pinocchio_model",
@@ -101,7 +104,7 @@ def _route() -> str:
     configure("torch")
     try:
         with closing(pick_cube(1, "cpu")) as env:
-            return str(arms_in(env)[0]._route)
+            return str(arms_in(env, PositionArm)[0].route)
     except Exception as problem:  # The rest of the report is needed all the more.
         return f"not checked: PickCube did not start. {type(problem).__name__}: {problem}"
 

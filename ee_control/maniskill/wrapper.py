@@ -8,7 +8,11 @@ import gymnasium as gym
 from mani_skill.envs.sapien_env import BaseEnv
 
 from ee_control.errors import InputError
-from ee_control.maniskill.control.subcontrollers import OUR_ARMS, arms_in, beside_our_arms
+from ee_control.maniskill.arm.adapter import (
+    ArmAdapter,
+    arms_in,
+    named_arms_in,
+)
 
 _KEY = "ee_control"
 
@@ -30,7 +34,7 @@ class DiagnosticsWrapper(gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordConstr
                 f"DiagnosticsWrapper takes a ManiSkill environment, not {type(env).__name__}. "
                 "Wrap what gym.make returns, and put any vector environment around that."
             )
-        if not arms_in(task, OUR_ARMS):
+        if not arms_in(task, ArmAdapter):
             raise InputError(
                 f"No arm uses ee_control in the mode {getattr(task.agent, 'control_mode', None)!r}."
                 " Choose a pd_ee_* or torque mode, and make the environment with the plugin on."
@@ -61,8 +65,8 @@ class DiagnosticsWrapper(gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordConstr
 def _diagnostics(task: Any) -> dict[str, Any]:
     """Plain dictionaries, which ManiSkill's wrappers know how to clone and convert."""
     found: dict[str, Any] = {}
-    for robot, name, part in beside_our_arms(task):
-        if isinstance(part, OUR_ARMS) and (solution := part.diagnostics) is not None:
+    for robot, name, arm in named_arms_in(task):
+        if (solution := arm.part.diagnostics) is not None:
             arms = found if robot is None else found.setdefault(robot, {})
             arms[name or "arm"] = dict(vars(solution))
     return found

@@ -11,9 +11,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ee_control.control.collision.sweep import Robot, Start, Way
-from ee_control.control.problem import Bounds, Problem
-from ee_control.control.solver.base import evaluate
-from ee_control.control.task import Task
+from ee_control.control.problem import Bounds, Problem, Task, evaluate
 from ee_control.mechanics.forward_kinematics import Pose, move_between
 from ee_control.mechanics.model import Model
 from ee_control.program.arrays import Array, Arrays, Results, gram, pieces

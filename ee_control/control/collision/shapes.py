@@ -4,46 +4,44 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Callable, NamedTuple, Union
+from typing import Any, NamedTuple, Union
 
 import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ee_control.control.terms.values import is_not_negative, read_numbers, require
+from ee_control.control.parameters import NOT_NEGATIVE, UNREADABLE, Numeric, Range
+from ee_control.control.problem import Arm
 from ee_control.errors import InputError
 from ee_control.mechanics.rotations import SHORTEST
+from ee_control.program.arrays import Array, Arrays
+from ee_control.program.fields import Values
 from ee_control.program.per_env import PerEnv
 
 _Vector = Union[Sequence[float], NDArray[Any], Tensor, PerEnv]
 
 
-class Kind(NamedTuple):
-    """What a shape's field holds."""
+class _Direction(Numeric):
+    def allows(self, x: Any) -> Any:
+        return SHORTEST < np.linalg.norm(x) < np.inf
 
-    wanted: str
-    example: Any
-    """It also gives the field's shape."""
-    is_allowed: Callable[[Any], Any]
-
-
-def _is_direction(x: Any) -> Any:
-    return SHORTEST < np.linalg.norm(x) < np.inf
+    def is_valid(self, xp: Arrays, arm: Arm, value: Array, others: Values) -> Array:
+        return Range("", SHORTEST).flags(xp, xp.soft_norm(value))
 
 
-POINT = Kind("three finite numbers", (0.3, 0.2, -0.1), np.isfinite)
-SIZE = Kind("three numbers from 0 up", (0.1, 0.2, 0.05), is_not_negative)
-LENGTH = Kind("a number from 0 up", 0.05, is_not_negative)
-DIRECTION = Kind("three numbers that are not all zero", (0.1, 0.2, 1.0), _is_direction)
-ROTATION = Kind("a wxyz quaternion that is not zero", (1.0, 0.1, 0.2, 0.3), _is_direction)
-KINDS = {
-    **dict.fromkeys(("position", "start", "end"), POINT),
-    "half_size": SIZE,
-    "radius": LENGTH,
-    "normal": DIRECTION,
-    "quaternion": ROTATION,
+_POINT = Numeric("", wanted="three finite numbers", example=(0.3, 0.2, -0.1))
+FIELDS = {
+    **dict.fromkeys(("position", "start", "end"), _POINT),
+    "half_size": Numeric(
+        "", wanted="three numbers from 0 up", example=(0.1, 0.2, 0.05), valid=NOT_NEGATIVE
+    ),
+    "radius": Numeric("", example=0.05, valid=NOT_NEGATIVE),
+    "normal": _Direction("", wanted="three numbers that are not all zero", example=(0.1, 0.2, 1.0)),
+    "quaternion": _Direction(
+        "", wanted="a wxyz quaternion that is not zero", example=(1.0, 0.1, 0.2, 0.3)
+    ),
 }
-"""By the field's name."""
+"""What each field of a shape holds."""
 
 
 @dataclass(frozen=True)
@@ -52,7 +50,7 @@ class Shape:
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
-            checked = read_field(f"A {type(self).__name__}'s {name}", KINDS[name], value)
+            checked = _read(f"A {type(self).__name__}'s {name}", FIELDS[name], value)
             object.__setattr__(self, name, checked)
 
 
@@ -104,7 +102,7 @@ class Attached(NamedTuple):
     base_quaternion: PerEnv
 
 
-def read_field(what: str, kind: Kind, value: Any) -> Any:
+def _read(what: str, kind: Numeric, value: Any) -> Any:
     """A ``PerEnv``, a number or a tuple."""
     shape = np.shape(kind.example)
     if isinstance(value, PerEnv):
@@ -114,8 +112,6 @@ def read_field(what: str, kind: Kind, value: Any) -> Any:
             raise InputError(f"{what} is a PerEnv of shape {given}, but must have shape {wanted}.")
         return value
     try:
-        numbers = read_numbers(value, kind.is_allowed, len(shape))
-        require(np.shape(numbers) == shape)
-    except (ValueError, TypeError, OverflowError, RuntimeError):
+        return kind.read(value)
+    except UNREADABLE:
         raise InputError(f"{what} must be {kind.wanted}, or a PerEnv; not {value!r}.") from None
-    return numbers

@@ -12,12 +12,10 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ee_control.control.problem import Problem
-from ee_control.control.settings import Settings
-from ee_control.control.solver import motion_cost, search
-from ee_control.control.solver.base import Request, Solved, evaluate
+from ee_control.control.problem import Problem, Request, Solved, Task, evaluate
+from ee_control.control.solver import Solver, motion_cost, search, tolerance_m
 from ee_control.control.solver.search import FIRST_DAMPING_SCALE, Invariants, Search
-from ee_control.control.task import Task
+from ee_control.control.term import Spec
 from ee_control.mechanics import rotations
 from ee_control.mechanics.model import Model
 from ee_control.program.arrays import Array, Arrays, Results, gram, joined, pieces
@@ -40,20 +38,21 @@ _FAR_M = 0.3
 _ROUNDING_EPS = 8.0
 _ITERATIONS_TO_SETTLE_ACTIVE_SET = 2.0
 
-PROBE_VALUES = {"damping": 0.1, "tolerance": 1e-5, "max_iterations": 2, "restart_by": math.inf}
 
-
-def uniforms(settings: Settings, eps: float, stock_solver_type: str) -> Numbers:
+def _uniforms(spec: Spec, eps: float) -> Numbers:
     return {
         "damping": _LEAST_DAMPING,
-        "tolerance": settings.tolerance_for(eps),
-        "max_iterations": settings.max_iterations,
-        "restart_by": search.latest_restart(settings.max_iterations),
+        "tolerance": tolerance_m(spec, eps),
+        "max_iterations": spec["max_iterations"],
+        "restart_by": search.latest_restart(spec["max_iterations"]),
     }
 
 
-def solve(xp: Arrays, values: Values, models: Sequence[Model], request: Request) -> Solved:
-    return _Solver(xp, values, models).solve(request)
+LEVENBERG_MARQUARDT = Solver(
+    lambda xp, values, models, request: _Solver(xp, values, models).solve(request),
+    _uniforms,
+    {"damping": 0.1, "tolerance": 1e-5, "max_iterations": 2, "restart_by": math.inf},
+)
 
 
 class _Proposal(NamedTuple):

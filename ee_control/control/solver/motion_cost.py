@@ -12,9 +12,8 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from ee_control.control.problem import Problem, toward_middle
+from ee_control.control.problem import Problem, Task, toward_middle
 from ee_control.control.solver.search import Invariants, Prices, Search
-from ee_control.control.task import Task
 from ee_control.program.arrays import Array, Arrays, Results
 
 # A joint may change by this much for free, and by more as the tip moves further: in radians for

@@ -6,49 +6,53 @@ Scaling them alike keeps the hand's direction.
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
+from ee_control.control.parameters import OR_PER_JOINT, Numeric, PerJoint, Range, Use
 from ee_control.control.problem import JointMove, Problem, share_of_velocity_limit
-from ee_control.control.terms.base import Row
-from ee_control.control.terms.values import OR_PER_JOINT, PerJointTerm, read_per_joint
+from ee_control.control.term import Row, Spec, Stage, Term
 from ee_control.errors import InputError
-from ee_control.program.arrays import Array, Arrays
 
 
-class MaxJointVelocity(PerJointTerm):
-    """In rad/s or m/s."""
+class _OrTrue(PerJoint):
+    def read(self, value: Any) -> Any:
+        return (value or None) if isinstance(value, bool) else super().read(value)
 
-    name = "max_joint_velocity"
-    wanted = f"True for the robot's own, or a positive number, {OR_PER_JOINT}"
-    for_other_joints = math.inf
-    needs_control_period = True
 
-    @classmethod
-    def read(cls, value: Any) -> Any:
-        if isinstance(value, bool):
-            return value or None
-        return read_per_joint(value, lambda x: x > 0)
+class MaxJointVelocity(Term):
+    stage, rank = Stage.FILTER, 1
+    param = _OrTrue(
+        "max_joint_velocity",
+        "Rad/s or m/s. All joints slow down alike, so the hand keeps its direction.",
+        Use.STEP,
+        wanted=f"True for the robot's own, or a positive number, {OR_PER_JOINT}",
+        # Below this, the reciprocal's square would overflow in a gradient.
+        valid=Range("", 1e-15, has_upper=True),
+        for_other_joints=math.inf,
+    )
 
-    def constant(self, value: Any) -> Any:
-        if value is True:
+    def values(self, spec: Spec) -> Mapping[Numeric, Any]:
+        if spec["control_period"] is None:
+            raise InputError(
+                "The setting max_joint_velocity needs control_period, the seconds between two "
+                "calls."
+            )
+        if (value := spec[self.param.name]) is True:
             value = self.arm.chain.max_velocity[: self.arm.joints]
             if not np.isfinite(value).any():
                 raise InputError(
                     "The setting max_joint_velocity=True needs a URDF that states velocity limits, "
                     "and this robot has none. Give them as numbers."
                 )
-        return super().constant(value)
-
-    def is_valid(self, xp: Arrays, value: Array, problem: Problem) -> Array:
-        # Below this, the reciprocal's square would overflow in a gradient.
-        return xp.less(xp.constant(1e-15), value)
+        return {self.param: value}
 
     def set_up(self, row: Row, problem: Problem) -> Problem:
-        return problem._replace(inverse_max_change=(1.0 / row.value) / row.control_period)
+        return problem._replace(inverse_max_change=(1.0 / row[self.param]) / row.period_s)
 
-    def finish(self, row: Row, problem: Problem, move: JointMove) -> JointMove:
+    def filter(self, row: Row, problem: Problem, move: JointMove) -> JointMove:
         xp, change = row.xp, move.target - move.measured
         excess = share_of_velocity_limit(xp, problem, change)
         slowed = xp.clamp(move.measured + change / xp.maximum(excess, 1.0), *problem.limits)

@@ -1,4 +1,4 @@
-"""One step of torque control as a program: positions, velocities and a goal pose to torques.
+"""Torque control as two programs: from an action to a goal pose, and from that to joint torques.
 
     torque = Jᵀ wrench + Nᵀ M (posture's acceleration) + Coriolis + gravity + the joints' stops
 
@@ -9,20 +9,25 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
-from ee_control.control.command import PoseTarget
+from ee_control.control.actions import Command, PoseTarget, pose_target
+from ee_control.control.presets import TorquePreset
 from ee_control.control.step import CONTROL_PERIOD
+from ee_control.control.term import GOAL, Spec, Stage, State, Tip
+from ee_control.control.terms.action_range import scaled_action
+from ee_control.control.terms.hold import HELD_AXES
 from ee_control.control.terms.rest_posture import RestPosture
-from ee_control.control.torque import task_space, terms
+from ee_control.control.torque import laws, parameters
 from ee_control.control.torque.joint_stops import stopping_torques
-from ee_control.control.torque.laws import LAWS, Gains
-from ee_control.control.torque.robot import Posed, Robot, RobotProgram
+from ee_control.control.torque.programs import Posed, Robot, RobotProgram, of_dynamics, robot_of
 from ee_control.mechanics import rotations
 from ee_control.mechanics.forward_kinematics import Pose, move_between
 from ee_control.mechanics.inverses import invert
 from ee_control.mechanics.model import Model
+from ee_control.mechanics.programs import joints_field, pose_vector
 from ee_control.program.arrays import Array, Arrays, is_not_finite
 from ee_control.program.fields import Field, Numbers, RowFunction, Values
 
@@ -35,23 +40,114 @@ _LEAST_BIAS = 2e-4  # In rad/s. Free motion stays under it.
 FLAGS = ("saturated", "gain_limited", "at_limit", "invalid")
 
 
+_BAD_ACTION = State("bad_action", 1)
+"""1 while the arm brakes, as its last action was not finite."""
+Q_BEFORE = "q_before"
+"""The state with the last substep's joints."""
+NOWHERE = 1e4
+"""In their place after an action: so far away that the joints count as moved by someone."""
+
+
+def _own_states(joints: int) -> tuple[State, ...]:
+    return (
+        _BAD_ACTION,
+        State("posture", joints, "joints", saved_as="posture"),
+        # What is taken off the reported joint velocities.
+        State("velocity_bias", joints, saved_as="velocity_bias"),
+        State(Q_BEFORE, joints, NOWHERE),
+    )
+
+
 @dataclass(frozen=True)
-class TorqueProgram(RobotProgram):
-    law: str = "impedance"
-    diagnose: bool = False
-    """Whether the outputs have all of a ``TorqueSolution``."""
-    in_simulator: bool = False
-    """Whether positions and velocities are one input, and each row brings its own posture. It also
-    brings the action's ``zero_axes``, the last substep's ``velocity_bias``, and as ``q_before`` its
-    ``q_measured`` or NaN."""
+class GoalProgram(RobotProgram):
+    """Runs once for each action. A row whose action is bad restarts its goal at the tip."""
+
+    command: Command
+
+    @classmethod
+    def of(cls, spec: Spec) -> tuple[GoalProgram, dict[str, Any]]:
+        robot, values = robot_of(spec, (), (Stage.ROBOT, Stage.DECODE, Stage.GOAL))
+        return cls(*robot, spec.command), values
+
+    @property
+    def states(self) -> tuple[State, ...]:
+        """Those that it reads."""
+        return self.terms.states
 
     @property
     def arguments(self) -> tuple[Field, ...]:
-        count, goal = len(self.arm.chain.joint_names), Field("pose", (7,), kind="pose")
-        if self.in_simulator:
-            state = Field("q_and_qd", (2 * count,), "joints")
-            own = (Field(x, (self.arm.joints,)) for x in ("posture", "velocity_bias", "q_before"))
-            return state, goal, Field("zero_axes", (4,)), *own, CONTROL_PERIOD
+        return (
+            joints_field(self.arm.chain),
+            Field("action", (6,)),
+            *(x.input for x in self.states),
+        )
+
+    @property
+    def outputs(self) -> tuple[Field, ...]:
+        own = _own_states(self.arm.joints)
+        return tuple(state.output for state in (*self.states, own[0], own[-1]))
+
+    def build(self, xp: Arrays, model_class: type[Model]) -> RowFunction:
+        robot, joints = Robot(xp, self), self.arm.joints
+
+        def goal(values: Values) -> Values:
+            posed, last = robot.posed(values["q"], values), values[f"last_{GOAL}"]
+            tip, row = Tip(0, posed.placed.tip, Pose(last[:3], last[3:])), posed.row
+            start = Pose(tip.pose.position, rotations.normalize(xp, tip.pose.quaternion))
+            move = scaled_action(row, self.command, values["action"], 0, 1)
+            target = self.terms.goal(row, pose_target(xp, self.command, move, tip.pose, start), tip)
+            pose = pose_vector(xp, target.goal)
+            is_bad = xp.any(is_not_finite(xp, xp.concat([values["action"], pose]))) | posed.is_bad
+            outputs = {GOAL: xp.where(is_bad, pose_vector(xp, tip.pose), pose)}
+            for term in self.terms.each:
+                own = term.update(row, outputs)
+                outputs.update({name: xp.where(is_bad, 0.0, x) for name, x in own.items()})
+            return {
+                **outputs,
+                _BAD_ACTION.name: xp.stack([xp.where(is_bad, 1.0, 0.0)]),
+                # Between control steps anything may move the joints.
+                Q_BEFORE: xp.constant((NOWHERE,) * joints),
+            }
+
+        return goal
+
+
+@dataclass(frozen=True)
+class TorqueProgram(RobotProgram):
+    """Runs in every substep."""
+
+    preset: TorquePreset
+    diagnose: bool = False
+    """Whether the outputs have all of a ``TorqueSolution``."""
+    states: tuple[State, ...] = ()
+    """Those that it reads, in a mode. Positions and velocities are then one input."""
+    estimates_bias: bool = False
+
+    @classmethod
+    def of(
+        cls, spec: Spec, goal: GoalProgram | None = None
+    ) -> tuple[TorqueProgram, dict[str, Any]]:
+        """Without a program for the ``goal``, it takes a pose, and bounds that itself."""
+        assert isinstance(spec.preset, TorquePreset)
+        own = (parameters.STIFFNESS, parameters.DAMPING_RATIO, parameters.FEEDFORWARD_WRENCH)
+        limits = (parameters.MAX_EFFORT, parameters.MAX_TORQUE)
+        stages = (Stage.ROBOT, Stage.BOUNDS, Stage.SOLVE, *[Stage.GOAL] * (goal is None))
+        robot, values = robot_of(spec, [*of_dynamics(spec), *own, *limits], stages)
+        values[CONTROL_PERIOD.name] = spec[CONTROL_PERIOD.name]
+        if goal is None:
+            return cls(*robot, spec.preset), values
+        # With an explicit hold, robosuite's law takes the velocities as they are.
+        estimates_bias = not spec.preset.is_robosuites or spec["hold"] is None
+        states = (*goal.states, *_own_states(spec.arm.joints))
+        return cls(*robot, spec.preset, True, states, estimates_bias), values
+
+    @property
+    def arguments(self) -> tuple[Field, ...]:
+        count = len(self.arm.chain.joint_names)
+        if self.states:
+            joints = Field("q_and_qd", (2 * count,), "joints")
+            return joints, *(state.input for state in self.states), CONTROL_PERIOD
+        goal = Field("pose", (7,), kind="pose")
         return Field("q", (count,), "joints"), Field("qd", (count,)), goal, CONTROL_PERIOD
 
     @property
@@ -60,9 +156,7 @@ class TorqueProgram(RobotProgram):
         if self.diagnose:
             fields += [Field("wrench", (6,)), Field("position_error"), Field("rotation_error")]
             fields += [Field(name, kind="flag") for name in FLAGS]
-        if self.in_simulator:
-            fields += [Field(name, (self.arm.joints,)) for name in ("velocity_bias", "q_measured")]
-        return tuple(fields)
+        return (*fields, *(state.output for state in self.states[-2:]))
 
     def build(self, xp: Arrays, model_class: type[Model]) -> RowFunction:
         return _Step(xp, self)
@@ -73,7 +167,8 @@ class TorqueProgram(RobotProgram):
         # Some rows are on a stop, and the period is long enough for some to have limited gains.
         q[:3, 0] = np.clip(self.arm.chain.upper[0], -3.0, 3.0)
         values.update(qd=qd, q_and_qd=np.hstack([q, qd]))
-        values["q_before"] = (q - 0.2 * qd)[:, : self.arm.joints]
+        values[f"last_{Q_BEFORE}"] = (q - 0.2 * qd)[:, : self.arm.joints]
+        values[_BAD_ACTION.input.name] = np.zeros((rows, 1))  # Or every row would only brake.
         return {**values, CONTROL_PERIOD.name: 0.1}
 
 
@@ -118,37 +213,42 @@ class _Step:
 
     def __call__(self, values: Values) -> Values:
         xp, program, bodies = self._xp, self._program, self._robot.bodies
-        if program.in_simulator:
+        if program.states:
             q, qd = xp.reshape(values["q_and_qd"], (2, len(self._zeros)))
         else:
             q, qd = values["q"], values["qd"]
         q, is_lost = _unless_faulty(xp, q, self._zeros)
         qd, has_bad_velocity = _unless_faulty(xp, qd, self._zeros)
         posed, dt = self._robot.posed(q, values), values[CONTROL_PERIOD.name]
-        error, has_bad_goal = self._error(posed, values["pose"])
+        row = posed.row
+        error, has_bad_goal = self._error(posed, values.get("pose", values.get(f"last_{GOAL}")))
+        if program.states:
+            has_bad_goal = has_bad_goal | xp.not_equal(row.last(_BAD_ACTION)[0], 0.0)
         invalid = is_lost | has_bad_velocity | has_bad_goal | posed.is_bad
 
         inertias, placed = self._robot.inertias(posed), posed.placed
-        bias = bodies.torques(placed, inertias, posed.value_of(terms.Gravity), qd, self._zeros)
+        bias = bodies.torques(placed, inertias, row[parameters.GRAVITY], qd, self._zeros)
         mass, jacobian_t = bodies.mass_matrix(placed, inertias), bodies.jacobian_t(placed)
         q, qd = q[: program.arm.joints], qd[: program.arm.joints]
         remembered = {}
-        if program.in_simulator:
-            excess = qd - (q - values["q_before"]) / dt
-            velocity_bias = _smoothed(xp, values["velocity_bias"], excess)
-            remembered = {"velocity_bias": velocity_bias, "q_measured": q}
-            if program.law == "osc":
-                velocity_bias = _where_it_creeps(xp, velocity_bias, values["zero_axes"])
+        if program.states:
+            velocity_bias = values["last_velocity_bias"]
+            if program.estimates_bias:
+                excess = qd - (q - values[f"last_{Q_BEFORE}"]) / dt
+                velocity_bias = _smoothed(xp, velocity_bias, excess)
+            remembered = {"velocity_bias": velocity_bias, Q_BEFORE: q}
+            if program.preset.is_robosuites:
+                velocity_bias = _where_it_creeps(xp, velocity_bias, values[f"last_{HELD_AXES}"])
             qd = qd - velocity_bias
-        inverse_mass = invert(xp, mass, task_space.pivot_floor(xp, mass))
+        inverse_mass = invert(xp, mass, laws.pivot_floor(xp, mass))
         mobility = inverse_mass.between(xp, jacobian_t)
         total_kg = xp.sum(inertias.masses[:, 0])
-        damped = task_space.damped(xp, mobility, total_kg, program.skeleton.length_m)
-        task = task_space.TaskSpace(error, xp.dot(jacobian_t, qd[:, None]), mobility, *damped)
+        damped = laws.damped(xp, mobility, total_kg, program.skeleton.length_m)
+        task = laws.TaskSpace(error, xp.dot(jacobian_t, qd[:, None]), mobility, *damped)
 
-        gains = Gains(posed.value_of(terms.Stiffness), posed.value_of(terms.DampingRatio), dt)
-        wrench, gain_limited = LAWS[program.law].wrench(xp, task, gains)
-        if (feedforward := posed.value_of(terms.FeedforwardWrench)) is not None:
+        gains = laws.Gains(row[parameters.STIFFNESS], row[parameters.DAMPING_RATIO], dt)
+        wrench, gain_limited = program.preset.law(xp, task, gains)
+        if (feedforward := row.values.get(parameters.FEEDFORWARD_WRENCH.name)) is not None:
             wrench = wrench + feedforward
         to_posture = self._posture_acceleration(posed, values, q, qd)
         at_tip = wrench - task.inertia.times(xp, xp.dot(jacobian_t, to_posture[:, None]))
@@ -183,7 +283,8 @@ class _Step:
         xp, tip = self._xp, posed.placed.tip
         pose, is_faulty = _unless_faulty(xp, pose, xp.constant((0.0, 0.0, 0.0, 1.0, 0.0, 0.0, 0.0)))
         goal = Pose(pose[:3], pose[3:])
-        target = posed.shaped(PoseTarget(goal, *move_between(xp, tip, goal)))
+        target = PoseTarget(goal, *move_between(xp, tip, goal))
+        target = self._program.terms.bound_goal(posed.row, target, tip)
         is_zero = xp.less(xp.soft_norm(goal.quaternion), rotations.SHORTEST)
         return Pose(target.translation, rotations.normalize(xp, target.turn)), is_faulty | is_zero
 
@@ -191,7 +292,7 @@ class _Step:
         """``(N,)``, of a critically damped spring on each joint that has a rest position."""
         xp = self._xp
         rate = xp.minimum(_MOST_RATE_DT / values[CONTROL_PERIOD.name], _POSTURE_RATE)
-        rest, chosen = values.get("posture"), posed.value_of(RestPosture)
+        rest, chosen = values.get("last_posture"), posed.row.values.get(RestPosture.param.name)
         if self._program.arm.has_few_joints:
             rest = None  # It has no joint to spare, so a spring could only pull the tip away.
         if chosen is not None:
@@ -205,7 +306,10 @@ class _Step:
         return rate * (rate * away - 2.0 * qd)
 
     def _max_torque(self, posed: Posed) -> Array:
-        own, chosen = posed.value_of(terms.MaxEffort), posed.value_of(terms.MaxTorque)
+        own, chosen = (
+            posed.row[parameters.MAX_EFFORT],
+            posed.row.values.get(parameters.MAX_TORQUE.name),
+        )
         if chosen is None:
             return own
         return self._xp.where(self._xp.not_equal(chosen, chosen), own, chosen)

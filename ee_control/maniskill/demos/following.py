@@ -17,11 +17,13 @@ import torch
 from torch import Tensor
 
 from ee_control.backends import eager
-from ee_control.control.terms.base import Arm
-from ee_control.control.torque.dynamics_programs import MassMatrixProgram
-from ee_control.control.torque.terms import BodyInertias
+from ee_control.control.parameters import Input
+from ee_control.control.problem import Arm
+from ee_control.control.term import Terms
+from ee_control.control.torque.parameters import body_inertias
+from ee_control.control.torque.programs import MassMatrixProgram
 from ee_control.maniskill import poses
-from ee_control.maniskill.control.joint_actions import action_to_set
+from ee_control.maniskill.arm.gripper import action_to_set
 from ee_control.maniskill.conversions import ArmState
 from ee_control.maniskill.demos.tracking import steps_of_lead
 from ee_control.maniskill.simulator import inertias
@@ -41,7 +43,8 @@ class DriveResponse:
         chain, (skeleton, *_), _, bodies = inertias.read_bodies(robot, of_part)
         table = inertias.read_inertias(robot, bodies, range(len(bodies)))
         arm, device = Arm(chain, len(names)), part.qpos.device
-        program = MassMatrixProgram(arm, skeleton, (BodyInertias(arm, table.shape[1:], skeleton),))
+        masses = Input(body_inertias(skeleton), arm, table.shape[1:])
+        program = MassMatrixProgram(arm, skeleton, Terms((), (masses,)))
         self._mass_matrix = eager.compile_program(program, device, torch.float64)({})
         self._table = torch.tensor(table, device=device)
         self._gains = torch.tensor(drive_gains(robot, names), device=device)
@@ -147,7 +150,7 @@ class HandFollower(Follower):
         shift = feedback.unflatten(-1, (-1, 6)) - error
         goal = _moved(arm.hand_at(q + lead), shift)
         action, is_clipped = arm.action_for_hand(goal)
-        if "max_joint_velocity" in part._values:
+        if "max_joint_velocity" in arm.values:
             outputs = arm.step(action)
             is_slowed = arm.misses_pose(outputs["q_target"], goal) & outputs["converged"]
             is_clipped = is_clipped | is_slowed

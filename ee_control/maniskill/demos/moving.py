@@ -12,8 +12,11 @@ from torch import Tensor
 
 from ee_control.errors import InputError, unknown_choice
 from ee_control.maniskill import poses
-from ee_control.maniskill.control.joint_actions import action_to_hold
-from ee_control.maniskill.control.subcontrollers import arms_in
+from ee_control.maniskill.arm.adapter import (
+    arms_in,
+)
+from ee_control.maniskill.arm.gripper import action_to_hold
+from ee_control.maniskill.arm.position import PositionArm
 from ee_control.maniskill.conversions import ArmState
 from ee_control.maniskill.demos.tracking import action_to_follow, most_travel_per_step
 from ee_control.maniskill.poses import Line
@@ -102,7 +105,7 @@ class WholeAction:
             f"gripper must be a finite number, or such numbers as ({rows},) or ({rows}, {width})"
         )
         try:
-            given = torch.as_tensor(gripper, dtype=DTYPE, device=self._arm._placement.device)
+            given = torch.as_tensor(gripper, dtype=DTYPE, device=self._arm.device)
             table = (given[:, None] if given.ndim == 1 else given).expand(rows, width).clone()
         except (TypeError, ValueError, RuntimeError):
             found = f"shape {tuple(gripper.shape)}" if hasattr(gripper, "shape") else repr(gripper)
@@ -198,7 +201,7 @@ class _Move:
         tolerance: tuple[float, float],
     ) -> None:
         self._state = state = _arm_state(env)
-        self._task, self._arm, self._frame = env.unwrapped, state.controller, frame
+        self._task, self._arm, self._frame = env.unwrapped, state.adapter.part, frame
         self._whole_action = WholeAction(self._task.agent.controller, self._arm, gripper)
         self._hand = self._resting = hand = self._measured()
         self._goal = _checked_goal(state, goal, frame, len(hand))
@@ -258,7 +261,7 @@ class _Move:
 
     def _distances(self, start: Tensor, goal: Tensor) -> Tensor:
         """``axis_weights``, which may leave an axis out, is in the base's axes."""
-        if "axis_weights" in self._arm._values:
+        if "axis_weights" in self._state.values:
             start, goal = self._in_base(start), self._in_base(goal)
         return self._state.distances(start, goal)
 
@@ -266,7 +269,7 @@ class _Move:
 def _arm_state(env: Any) -> ArmState:
     if not hasattr(env, "step"):
         raise InputError(f"env must be an environment to step, not {type(env).__name__}.")
-    arms, agent = arms_in(env), getattr(getattr(env, "unwrapped", None), "agent", None)
+    arms, agent = arms_in(env, PositionArm), getattr(getattr(env, "unwrapped", None), "agent", None)
     if len(arms) > 1 or hasattr(agent, "agents_dict"):
         raise InputError(
             "move_to_pose moves one robot with one arm controller, but this environment has "

@@ -12,12 +12,14 @@ from functools import cache
 from typing import Any, Callable, NamedTuple
 
 from ee_control.backends.versions import installed_version
-from ee_control.control.collision.settings import NamedActor, as_json
-from ee_control.control.settings import DEFAULTS, Settings, parse_settings
+from ee_control.control.settings import Settings, parse_settings
+from ee_control.control.terms.collisions import NamedActor, as_json
 from ee_control.errors import InputError
-from ee_control.maniskill.control import rotation_field
-from ee_control.maniskill.control.controllers import EEPosController
-from ee_control.maniskill.control.subcontrollers import OUR_ARMS, beside_our_arms
+from ee_control.maniskill.arm import rotation_field
+from ee_control.maniskill.arm.adapter import (
+    named_arms_in,
+)
+from ee_control.maniskill.arm.position import PositionArm
 from ee_control.maniskill.cpu_batches import names_gpu
 from ee_control.program.per_env import PerEnv
 
@@ -28,6 +30,7 @@ SETUP = "ee_control_setup"
 OF_THE_RECORDER = {"source_type": "scripted", "source_desc": "ee-control record"}
 """ManiSkill's own entries for where a file comes from."""
 STOCKS_VALUES = ("alpha", *rotation_field.DEFAULTS)
+DEFAULTS = Settings().as_dict()
 _FORMAT, _STOCK = 3, "stock"
 
 
@@ -44,12 +47,10 @@ def of_episodes(env: Any, env_indices: Iterable[int]) -> dict[int, dict[str, Any
     """For each environment: by robot and arm, what its arms have now beyond the file's settings."""
     found: dict[int, dict[str, Any]] = {index: {} for index in env_indices}
     rows_of = cache(lambda value: value.tensor.tolist())
-    for robot, name, arm in beside_our_arms(env) if found else ():
-        if not isinstance(arm, OUR_ARMS):
-            continue
-        own = arm._arm_settings.own()
-        if isinstance(arm, EEPosController):
-            own.update(arm._changed_stock_values())
+    for robot, name, arm in named_arms_in(env) if found else ():
+        own = arm.settings.own()
+        if isinstance(arm, PositionArm):
+            own.update(arm.changed_stock_values())
         for index, note in found.items() if own else ():
             arms = note if robot is None else note.setdefault(robot, {})
             arms[name or "arm"] = as_read_back(own, lambda x, env=index: rows_of(x)[env])
@@ -174,7 +175,7 @@ def _checked(setup: Any, own: Any) -> Noted:
     for of_arm in ({}, *_of_each_arm(own)):
         try:
             values = noted._values(of_arm)
-            parse_settings({k: x for k, x in values.items() if k not in STOCKS_VALUES}, True)
+            parse_settings({k: x for k, x in values.items() if k not in STOCKS_VALUES})
         except (TypeError, InputError) as problem:
             raise InputError(f"notes a setting that cannot be honoured: {problem}") from None
     return noted

@@ -16,19 +16,23 @@ import numpy as np
 import torch
 
 from ee_control.backends.runtime import outside_transforms
-from ee_control.control.settings import DEFAULTS, TERMS, parse_settings
-from ee_control.control.torque.terms import TORQUE_TERMS
+from ee_control.control.parameters import per_env_settings
+from ee_control.control.settings import parse_settings
 from ee_control.errors import InputError, unknown_choice
 from ee_control.maniskill import defaults
-from ee_control.maniskill.control import rotation_field
-from ee_control.maniskill.control.arm_settings import Recorded
-from ee_control.maniskill.control.subcontrollers import OUR_ARMS, arms_in, beside_our_arms
+from ee_control.maniskill.arm import rotation_field
+from ee_control.maniskill.arm.adapter import (
+    ArmAdapter,
+    arms_in,
+    named_arms_in,
+)
+from ee_control.maniskill.arm.settings import Recorded
 from ee_control.maniskill.demos import notes
-from ee_control.maniskill.demos.notes import STOCKS_VALUES, Noted
+from ee_control.maniskill.demos.notes import DEFAULTS, STOCKS_VALUES, Noted
 from ee_control.maniskill.simulator.buffers import DTYPE
 from ee_control.program.per_env import PerEnv
 
-_MAY_DIFFER = (*TERMS, *TORQUE_TERMS, "collision_margin", *STOCKS_VALUES)
+_MAY_DIFFER = (*per_env_settings(), *STOCKS_VALUES)
 
 
 def use_recorded_settings(
@@ -63,7 +67,7 @@ def use_recorded_settings(
             f"environments, but has {len(ids)}."
         )
     batch = notes.read_all(name, {**description, "episodes": [entries[x] for x in ids]})
-    if any(x and not x.is_stocks for x in batch) and not arms_in(env, OUR_ARMS):
+    if any(x and not x.is_stocks for x in batch) and not arms_in(env, ArmAdapter):
         raise InputError(
             f"The episode is in {entries[ids[0]].get('control_mode')!r}, but no arm of this "
             "environment uses ee_control. Make it in that mode, with the plugin on."
@@ -125,17 +129,15 @@ def apply(
         )
     episodes = [noted for noted in batch if noted is not None]
     episodes += episodes[-1:] * (env.unwrapped.num_envs - len(episodes))
-    for robot, name, arm in beside_our_arms(env) if episodes else ():
-        if not isinstance(arm, OUR_ARMS):
-            continue
-        values = _in_rows([noted.of_arm(robot, name) for noted in episodes], arm.device)
-        stocks = _stocks_values(values, episodes[0], arm.config)
+    for robot, name, arm in named_arms_in(env) if episodes else ():
+        values = _in_rows([noted.of_arm(robot, name) for noted in episodes], arm.placement.device)
+        stocks = _stocks_values(values, episodes[0], arm.part.config)
         settings = _without_stocks_values(values)
-        chosen = _yielding_to(given := arm._arm_settings.explicit if yields else {}, settings)
-        _warn_of_differences(arm._arm_settings, given, settings, chosen)
+        chosen = _yielding_to(given := arm.settings.explicit if yields else {}, settings)
+        _warn_of_differences(arm.settings, given, settings, chosen)
         if as_released and episodes[0].is_before_0_2:
-            chosen = _yielding_to(chosen, _defaults_of_0_1(arm.config))
-        arm._arm_settings.replay(Recorded(chosen, stocks), arm)
+            chosen = _yielding_to(chosen, _defaults_of_0_1(arm.part.config))
+        arm.settings.replay(Recorded(chosen, stocks), arm)
 
 
 def _in_rows(each: list[dict[str, Any]], device: torch.device) -> dict[str, Any]:
@@ -177,7 +179,7 @@ def _yielding_to(first: Mapping[str, Any], others: Mapping[str, Any]) -> dict[st
     chosen = {name: x for name, x in first.items() if not _is_default(name, x)}
     for name in sorted(others.keys() - first.keys(), key=lambda name: name != "preset"):
         with suppress(InputError):
-            parse_settings({**chosen, name: others[name]}, with_torques=True)
+            parse_settings({**chosen, name: others[name]})
             chosen[name] = others[name]
     return chosen
 
@@ -191,7 +193,7 @@ def _warn_of_differences(
 ) -> None:
     if not given:
         return
-    then, now = (parse_settings(x, with_torques=True).as_dict() for x in (noted, chosen))
+    then, now = (parse_settings(x).as_dict() for x in (noted, chosen))
     if (differences := _differences(then, now)) and differences not in owner.warned_of:
         owner.warned_of.add(differences)
         warnings.warn(
@@ -214,7 +216,7 @@ def problems_with(name: Any, description: Any) -> list[str]:
         return [f"{problem} Its settings were not compared with the current ones."]
     now, problems = defaults.current().settings, list[str]()
     for noted in {repr(noted.setup): noted for noted in episodes}.values():
-        then = parse_settings(noted._replace(own={}).of_arm(None, None), with_torques=True)
+        then = parse_settings(noted._replace(own={}).of_arm(None, None))
         differences = _differences(
             {**then.as_dict(), "rotation_field": noted.rotation_field},
             {**now.as_dict(), "rotation_field": rotation_field.in_use()},
@@ -224,9 +226,9 @@ def problems_with(name: Any, description: Any) -> list[str]:
         elif noted.is_stocks and then.preset != now.preset:
             problems.append(
                 "was recorded with stock ManiSkill's end-effector controller, and its actions "
-                f"move the arm differently under preset={now.preset!r}. To run a policy that "
-                f"learnt from them, use configure(preset={then.preset!r}) or "
-                f'''{defaults.VARIABLE}='{{"preset": "{then.preset}"}}'.'''
+                f"move the arm differently under preset={now.preset.name!r}. To run a policy that "
+                f"learnt from them, use configure(preset={then.preset.name!r}) or "
+                f'''{defaults.VARIABLE}='{{"preset": "{then.preset.name}"}}'.'''
             )
     if any(noted.own for noted in episodes):
         problems.append(f"has episodes with settings of their own, under each one's {notes.KEY!r}.")

@@ -18,15 +18,20 @@ from torch import Tensor
 
 from ee_control.errors import InputError, unknown_choice
 from ee_control.maniskill import release
-from ee_control.maniskill.control import default_hold
-from ee_control.maniskill.control.joint_actions import action_to_hold
-from ee_control.maniskill.control.subcontrollers import arms_in, subcontrollers_of
+from ee_control.maniskill.arm.adapter import (
+    adapter_of,
+    arms_in,
+    parts_of,
+)
+from ee_control.maniskill.arm.gripper import action_to_hold
+from ee_control.maniskill.arm.position import PositionArm
+from ee_control.maniskill.arm.state import without_unrecorded
+from ee_control.maniskill.arm.torque_modes import LAW_OF_MODE
 from ee_control.maniskill.demos import notes, recorded_settings
 from ee_control.maniskill.demos.following import Follower, HandFollower, RecordedStep
 from ee_control.maniskill.demos.tracking import steps_of_lead
 from ee_control.maniskill.demos.trajectories import Episode, Recording
 from ee_control.maniskill.simulator.drives import drive_gains
-from ee_control.maniskill.torque.modes import LAW_OF_MODE
 
 CLOSE_M = 0.005
 """An episode that strays further is acted out again, more slowly around where it did."""
@@ -122,8 +127,8 @@ class Retargeter:
                 self._env = self._make(control_mode=control_mode)
             cleanup.callback(self._env.close)
             self._check()
-            arms = arms_in(self._env)
-            self._note = notes.of_file(arms[0]._arm_settings.of_environment) if arms else None
+            arms = arms_in(self._env, PositionArm)
+            self._note = notes.of_file(arms[0].settings.of_environment) if arms else None
             self.close = cleanup.pop_all().close
 
     def _make(self, **changes: Any) -> Any:
@@ -145,9 +150,9 @@ class Retargeter:
     def _check(self) -> None:
         mode, (width,) = self._recording.control_mode, self._source.single_action_space.shape
         known = {joint.name for part in _position_parts(self._source) for joint in part.joints}
-        for part in subcontrollers_of(self._env.agent.controller):
+        for part in list(parts_of(self._env.agent.controller).values()):
             joints = list(part.config.joint_names)
-            if hasattr(part, "ee_link") and part not in arms_in(self._env):
+            if hasattr(part, "ee_link") and not adapter_of(part):
                 raise InputError(f"This robot's {self._mode!r} does not use ee_control.")
             if self._same_in_source(part) is not None:
                 continue
@@ -189,7 +194,7 @@ class Retargeter:
             noted = [episode.noted for episode in batch]
             recorded_settings.apply(self._source, noted, yields=False)
             recorded_settings.apply(self._env, noted, as_released=False)
-            with default_hold.left_out(self._env):
+            with without_unrecorded(self._env):
                 yield from self._convert_batch(batch, on_steps)
 
     def _convert_batch(
@@ -298,9 +303,9 @@ class Retargeter:
 
     def _hands(self, env: Any) -> Tensor:
         """``(num_envs, T, 3)`` in the world: the points of ``env`` whose deviation is measured."""
-        arms = arms_in(self._env) or arms_in(self._source)
-        links = [link.name for arm in arms for link in arm._tip_links] or [self._last_link()]
-        tools = [tool for arm in arms for tool in arm._tools_in_tips() or [None] * arm._arm.tips]
+        arms = arms_in(self._env, PositionArm) or arms_in(self._source, PositionArm)
+        links = [link.name for arm in arms for link in arm.tip_links] or [self._last_link()]
+        tools = [tool for arm in arms for tool in arm.tools() or [None] * arm.arm.tips]
         poses = [Pose(env.agent.robot.links_map[name].pose.raw_pose) for name in links]
         at_tools = (pose if x is None else pose * x for pose, x in zip(poses, tools or [None]))
         return torch.stack([pose.p for pose in at_tools], dim=1)
@@ -335,7 +340,7 @@ class Retargeter:
         return [
             self._same_in_source(part)
             or (HandFollower if hasattr(part, "ee_link") else Follower)(part, recorded)
-            for part in subcontrollers_of(self._env.agent.controller)
+            for part in list(parts_of(self._env.agent.controller).values())
         ]
 
     def _action(
@@ -347,7 +352,9 @@ class Retargeter:
         counts = counts.maximum(least - tries).minimum(_MOST_STEPS_PER_STEP - tries)
         shares = (1 - done) / counts
         pieces, fits = [], torch.ones_like(counts, dtype=torch.bool)
-        for part, follower in zip(subcontrollers_of(self._env.agent.controller), self._followers):
+        for part, follower in zip(
+            list(parts_of(self._env.agent.controller).values()), self._followers
+        ):
             if isinstance(follower, slice):
                 pieces.append(_repeated(part, recorded[:, follower], shares))
             else:
@@ -382,7 +389,7 @@ class Retargeter:
 
 
 def _position_parts(env: Any) -> list[Any]:
-    parts = subcontrollers_of(env.agent.controller)
+    parts = list(parts_of(env.agent.controller).values())
     return [part for part in parts if isinstance(part, PDJointPosController)]
 
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ee_control.errors import InputError
-from ee_control.maniskill.control import routes
+from ee_control.maniskill.arm import routes
 from ee_control.maniskill.conversions import ArmAction, ArmState
 from ee_control.maniskill.simulator.drives import drive_gains
 
@@ -40,7 +40,7 @@ def action_to_follow(env: Any, next_pose: Any) -> ArmAction:
     from_hand.forget_target()
     change = from_hand.step(from_hand.aimed_at(goal).action, unscaled=True)["q_target"] - arm.start
 
-    lead = steps_of_lead(arm.controller, change)
+    lead = steps_of_lead(arm.adapter.part, change)
     overshoot = (lead - 1) * change
     excess = overshoot.abs().amax(dim=-1, keepdim=True) / _MOST_OVERSHOOT_RAD
     action, clipped = arm.action_for(arm.start + change + overshoot / excess.clamp(min=1.0))
@@ -53,7 +53,7 @@ def action_to_follow(env: Any, next_pose: Any) -> ArmAction:
 
 def most_travel_per_step(arm: ArmState) -> Tensor:
     """``(num_envs, T, 2)``: the metres and radians that the hand can follow in any direction."""
-    controller = arm.controller
+    controller = arm.adapter.part
     most: Tensor = arm.start.new_full((len(arm.start), arm.tips, 2), math.inf)
     if not (arm.command.normalized and arm.command.relative):
         return most

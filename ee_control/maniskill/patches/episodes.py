@@ -13,11 +13,22 @@ import torch
 from torch import Tensor
 
 from ee_control.errors import InputError
-from ee_control.maniskill.control import default_hold, graphs
-from ee_control.maniskill.control.resetting import IN_RESET, RESETTING, flagged, mask_of, resetting
-from ee_control.maniskill.control.subcontrollers import OUR_ARMS, arms_of, beside_our_arms
+from ee_control.maniskill.arm import graphs, torque_modes
+from ee_control.maniskill.arm.adapter import (
+    ArmAdapter,
+    adapter_of,
+    arms_of,
+    beside_our_arms,
+)
+from ee_control.maniskill.arm.state import (
+    IN_RESET,
+    RESETTING,
+    flagged,
+    mask_of,
+    resetting,
+    without_unrecorded,
+)
 from ee_control.maniskill.patches.patch import argument
-from ee_control.maniskill.torque import modes
 
 _AFTER_RESET = "_ee_control_after_reset"
 
@@ -41,26 +52,26 @@ def reset(stock: Any, env: Any, *args: Any, **kwargs: Any) -> Any:
     finally:
         getattr(scene, "__dict__", {}).pop(RESETTING, None)
         for part in vars(env).pop(_AFTER_RESET, ()):
-            part._restored_in_reset = None
+            part.restored_in_reset = None
 
 
 def reset_subcontrollers(stock: Any, controller: Any, *args: Any, **kwargs: Any) -> Any:
-    if not arms_of(controller):
+    if not arms_of(controller, ArmAdapter):
         return stock(controller, *args, **kwargs)
     parts = controller.controllers.values()
     # The arm sees to this itself, since it can also be a robot's only controller.
-    others = (part for part in parts if not isinstance(part, OUR_ARMS))
-    restored = [(x, x.get_state()) for x in others if vars(x).get("_restored_in_reset") is not None]
+    others = (part for part in parts if not adapter_of(part))
+    restored = [(x, x.get_state()) for x in others if vars(x).get("restored_in_reset") is not None]
     with resetting(controller.scene, parts):
         result = stock(controller, *args, **kwargs)
     for part, kept in restored:
-        mask, now = part._restored_in_reset, part.get_state()
+        mask, now = part.restored_in_reset, part.get_state()
         part.set_state({k: _merged(k, x, mask, kept[k][mask]) for k, x in now.items()})
     return result
 
 
 def _state_of(part: Any) -> dict[str, Any]:
-    return graphs.copied(part._saved_state() if isinstance(part, OUR_ARMS) else part.get_state())
+    return graphs.copied(arm.saved_state() if (arm := adapter_of(part)) else part.get_state())
 
 
 def get_state_dict(stock: Any, env: Any, *args: Any, **kwargs: Any) -> Any:
@@ -72,10 +83,15 @@ def get_state_dict(stock: Any, env: Any, *args: Any, **kwargs: Any) -> Any:
     return state
 
 
+def get_flat_state(stock: Any, env: Any, *args: Any, **kwargs: Any) -> Any:
+    with without_unrecorded(env):
+        return stock(env, *args, **kwargs)
+
+
 def get_agent_state(stock: Any, agent: Any, *args: Any, **kwargs: Any) -> Any:
     state = stock(agent, *args, **kwargs)
-    for name, arm in arms_of(agent.controller).items():
-        if own := _state_of(arm):
+    for name, arm in arms_of(agent.controller, ArmAdapter).items():
+        if own := _state_of(arm.part):
             state["controller"].update(own if name is None else {name: own})
     return state
 
@@ -83,10 +99,10 @@ def get_agent_state(stock: Any, agent: Any, *args: Any, **kwargs: Any) -> Any:
 def set_control_mode(stock: Any, agent: Any, *args: Any, **kwargs: Any) -> Any:
     """Another mode may have moved the hand since this one latched its goal."""
     before = getattr(agent, "_control_mode", None)
-    result = modes.set_control_mode(stock, agent, *args, **kwargs)
+    result = torque_modes.set_control_mode(stock, agent, *args, **kwargs)
     if agent._control_mode != before:
-        for arm in arms_of(agent.controller).values():
-            arm._unlatch_goal()
+        for arm in arms_of(agent.controller, ArmAdapter).values():
+            arm.forget()
     return result
 
 
@@ -101,16 +117,18 @@ def _restore(env: Any, state: Any, env_idx: Any) -> None:
     for path, part in _parts(env):
         saved = functools.reduce(lambda node, key: node.get(key, {}), path, state)
         current, mask = _state_of(part), mask_of(env.scene, env_idx)
-        is_arm = isinstance(part, OUR_ARMS)
+        arm = adapter_of(part)
         if current and all(key in saved and isinstance(x, Tensor) for key, x in current.items()):
-            part.set_state({k: _merged(k, x, mask, saved[k]) for k, x in current.items()})
+            merged = {k: _merged(k, x, mask, saved[k]) for k, x in current.items()}
+            with resetting(env.scene, (), mask):
+                part.set_state(merged)
             if _AFTER_RESET in vars(env):
                 # The controller's reset, which follows, must not undo it.
-                part._restored_in_reset = mask
-                vars(env)[_AFTER_RESET].append(part)
-        elif current and is_arm and part.articulation.name in state.get("articulations", ()):
+                (arm or part).restored_in_reset = mask
+                vars(env)[_AFTER_RESET].append(arm or part)
+        elif current and arm and part.articulation.name in state.get("articulations", ()):
             # The state is from another mode or release. The old goal would yank the arm back.
-            part._restart_goal(mask)
+            arm.restart(arm.states, mask)
 
 
 def _merged(name: str, current: Tensor, mask: Tensor, saved: Any) -> Tensor:
@@ -129,7 +147,7 @@ def set_state(stock: Any, env: Any, *args: Any, **kwargs: Any) -> Any:
     """The flat vector holds the controller's state too, where stock stops reading."""
     result = stock(env, *args, **kwargs)
     state, env_idx = argument(args, kwargs, 0, "state"), argument(args, kwargs, 1, "env_idx")
-    with default_hold.left_out(env):
+    with without_unrecorded(env):
         like = env.get_state_dict() if any(_state_of(x) for _, x in _parts(env)) else None
     if like is not None:
         unflattened, width = _unflattened(like, state, 0)

@@ -16,13 +16,17 @@ import numpy as np
 from mani_skill.utils import common, io_utils
 
 from ee_control.errors import InputError
-from ee_control.maniskill.control import default_hold
-from ee_control.maniskill.control.subcontrollers import OUR_ARMS, arms_in
+from ee_control.maniskill.arm.adapter import (
+    ArmAdapter,
+    arms_in,
+)
+from ee_control.maniskill.arm.position import PositionArm
+from ee_control.maniskill.arm.state import without_unrecorded
+from ee_control.maniskill.arm.torque import TorqueArm
 from ee_control.maniskill.cpu_batches import ModuleView
 from ee_control.maniskill.demos import notes, recorded_settings
 from ee_control.maniskill.headless import allow_missing_vulkan
 from ee_control.maniskill.patches.patch import argument
-from ee_control.maniskill.torque.controller import TorqueController
 
 # Make ManiSkill's trajectory tools heed each episode's note, and warn whoever else reads one.
 #
@@ -131,13 +135,13 @@ _STATE_OF_EVERY_MODE = ("actors", "articulations")
 def convert(stock: Any, *args: Any, **kwargs: Any) -> Any:
     """Stock's converter would save wrong actions where a setting changes what they mean."""
     env = argument(args, kwargs, 3, "env")
-    if arms_in(env, TorqueController):
+    if arms_in(env, TorqueArm):
         raise InputError("Joint targets cannot be converted to a torque mode. Use a pd_ee_* mode.")
-    for arm in arms_in(env):
+    for arm in arms_in(env, PositionArm):
         changed = {
-            "rotation_vector_actions": arm._command.rotation == "rotation_vector",
-            "tool_offset": arm._tools_in_tips(),
-            "tips": len(arm._tip_links) > 1,
+            "rotation_vector_actions": arm.command.rotation == "rotation_vector",
+            "tool_offset": arm.tools(),
+            "tips": arm.arm.tips > 1,
         }
         for name in filter(changed.get, changed):
             raise InputError(
@@ -149,9 +153,9 @@ def convert(stock: Any, *args: Any, **kwargs: Any) -> Any:
 
 def start(stock: Any, recorder: Any, *args: Any, **kwargs: Any) -> None:
     stock(recorder, *args, **kwargs)
-    arms = arms_in(recorder, OUR_ARMS)
+    arms = arms_in(recorder, ArmAdapter)
     if arms and recorder.save_trajectory:
-        recorder._json_data[notes.KEY] = notes.of_file(arms[0]._arm_settings.of_environment)
+        recorder._json_data[notes.KEY] = notes.of_file(arms[0].settings.of_environment)
 
 
 def step(stock: Any, recorder: Any, *args: Any, **kwargs: Any) -> Any:
@@ -208,14 +212,14 @@ def reset(stock: Any, recorder: Any, *args: Any, **kwargs: Any) -> Any:
     before_reset(recorder)
     result = _settled(stock, recorder, *args, **kwargs)
     states = getattr(recorder._trajectory_buffer, "state", None)
-    if isinstance(states, dict) and ("controller" in states or arms_in(recorder, OUR_ARMS)):
+    if isinstance(states, dict) and ("controller" in states or arms_in(recorder, ArmAdapter)):
         names = [name for name in states if name not in _STATE_OF_EVERY_MODE]
         recorder._ee_control_aside = {name: states.pop(name) for name in names}
     return result
 
 
 def _settled(stock: Any, recorder: Any, *args: Any, **kwargs: Any) -> Any:
-    with default_hold.left_out(recorder.unwrapped):
+    with without_unrecorded(recorder.unwrapped):
         aside = vars(recorder).pop("_ee_control_aside", None)
         if aside is not None:
             states = recorder._trajectory_buffer.state

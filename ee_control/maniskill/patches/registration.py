@@ -9,12 +9,14 @@ from typing import Any, NamedTuple
 
 from ee_control.errors import SimulatorImportError
 from ee_control.maniskill import cpu_batches, defaults, headless, modes, release
-from ee_control.maniskill.control import combined, default_hold
-from ee_control.maniskill.control.controllers import EEPosController, EEPoseController
+from ee_control.maniskill.arm import combined, torque_modes
+from ee_control.maniskill.arm.adapter import (
+    noticing_placement,
+)
+from ee_control.maniskill.arm.controllers import EEPosController, EEPoseController
 from ee_control.maniskill.patches import episodes, recording
 from ee_control.maniskill.patches.patch import Applied, Patch
 from ee_control.maniskill.simulator import articulation, buffers, drives
-from ee_control.maniskill.torque import modes as torque_modes
 from ee_control.maniskill.usage import inherited_by_workers
 
 
@@ -85,8 +87,8 @@ TABLE = (
         (
             Patch(_ENV, "reset", episodes.reset),
             Patch(_ENV, "get_state_dict", episodes.get_state_dict),
-            Patch(_ENV, "get_state", default_hold.get_flat_state),
-            Patch(_ARTICULATION, "qpos", replace=default_hold.letting_go),
+            Patch(_ENV, "get_state", episodes.get_flat_state),
+            Patch(_ARTICULATION, "qpos", replace=noticing_placement),
             Patch(_ENV, "set_state_dict", episodes.set_state_dict),
             Patch(_ENV, "set_state", episodes.set_state),
             Patch(_AGENT, "get_state", episodes.get_agent_state),

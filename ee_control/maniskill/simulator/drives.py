@@ -15,7 +15,7 @@ from mani_skill.agents.controllers import PDEEPosControllerConfig
 from torch import Tensor
 
 from ee_control.maniskill import release
-from ee_control.maniskill.control import overrides
+from ee_control.maniskill.arm import overrides
 from ee_control.maniskill.patches.patch import argument
 from ee_control.maniskill.simulator import buffers
 from ee_control.robot.tree import Floats

@@ -1,1 +1,0 @@
-"""The controllers that stand in for ManiSkill's."""

@@ -1,0 +1,130 @@
+"""A mode's controller with its kernels compiled: what an arm runs, in a simulator or outside."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Union
+
+import torch
+from torch import Tensor
+
+from ee_control.backends import eager
+from ee_control.backends.base import Compiled, Outputs, working_eps
+from ee_control.backends.chooser import choose
+from ee_control.control.presets import TorquePreset
+from ee_control.control.step import StepProgram, ToolPoseProgram
+from ee_control.control.term import GOAL, Spec, State
+from ee_control.control.torque.step import GoalProgram, TorqueProgram
+from ee_control.errors import InputError
+from ee_control.tensors import Argument, Call, Placement, joints_argument
+
+ModeProgram = Union[StepProgram, GoalProgram, TorqueProgram]
+Known = dict[tuple[ModeProgram, ...], tuple[str, list[Compiled]]]
+"""The backend and the kernels of programs that have been compiled."""
+
+
+class StatefulController:
+    """It never changes. Its state is a dict of ``(..., width)`` tensors, which the caller keeps.
+
+    Attributes:
+        programs: One ``StepProgram``; or a ``GoalProgram`` and a ``TorqueProgram``.
+        compiled: A kernel for each.
+        values: Their parameters, by name.
+    """
+
+    def __init__(self, spec: Spec, backend: str, placement: Placement, known: Known) -> None:
+        """``known`` is looked in, and added to."""
+        self.spec, self.placement, self.requested_backend = spec, placement, backend
+        self.programs: tuple[ModeProgram, ...]
+        if isinstance(spec.preset, TorquePreset):
+            goal, of_goal = GoalProgram.of(spec)
+            torque, of_torque = TorqueProgram.of(spec, goal)
+            self.programs, self.values = (goal, torque), {**of_goal, **of_torque}
+        else:
+            step, self.values = StepProgram.of(spec, "state", working_eps(placement.dtype))
+            self.programs = (step,)
+        if self.programs not in known:
+            device, dtype = placement.device, placement.dtype
+            known[self.programs] = choose(backend, self.programs, device, dtype, on_buffers=True)
+        self.backend, self.compiled = known[self.programs]
+        self.states: tuple[State, ...] = self.programs[-1].states
+        self.action_width = spec.command.width * spec.arm.tips
+
+    @property
+    def gives_torques(self) -> bool:
+        return len(self.programs) > 1
+
+    def initial_state(self, q: Tensor, states: Sequence[State]) -> dict[str, Tensor]:
+        """These of its states, for an arm at rest at the ``(..., K)`` joints."""
+        q, found = self.placement.accept(q, joints_argument(self.spec.arm.chain)), {}
+        for state in states:
+            if state.is_pose:
+                found[state.name] = self._tool_pose(q)
+            elif state.initial == "joints":
+                found[state.name] = q[..., : state.width].clone()
+            else:
+                found[state.name] = q.new_full((*q.shape[:-1], state.width), float(state.initial))
+        return found
+
+    def _tool_pose(self, q: Tensor) -> Tensor:
+        if not self.gives_torques:
+            return self.kinematics.run(q)["pose"]
+        # A bad action restarts the goal at the tip.
+        unknown, own = q.new_full((6,), math.nan), self.programs[0].states
+        return self.calls[0].run(q, unknown, *(q.new_ones(x.width) for x in own))[GOAL]
+
+    def run(self, index: int, state: Mapping[str, Tensor], *inputs: Tensor) -> Outputs:
+        """One of the programs, on inputs of any batch shape."""
+        own = self.programs[index].states
+        if not isinstance(state, Mapping) or any(x.name not in state for x in own):
+            given = list(state) if isinstance(state, Mapping) else type(state).__name__
+            raise InputError(
+                f"state must be the dict that reset(q) or the last step gave, with the keys "
+                f"{[x.name for x in self.states]}, not {given}."
+            )
+        return self.calls[index].run(*inputs, *(state[x.name] for x in own))
+
+    # Each is made when it is first needed, and kept, as binding copies constants to a GPU.
+
+    @cached_property
+    def calls(self) -> list[Call]:
+        q = joints_argument(self.spec.arm.chain)
+        action = Argument("action", (self.action_width,), "the arm's part of an action")
+        motion = Argument("q and qd", (2 * q.shape[0],), "positions, then velocities")
+        return [
+            Call(
+                compiled,
+                program,
+                self.values,
+                self.placement,
+                *own,
+                *map(_argument, program.states),
+            )
+            for compiled, program, own in zip(self.compiled, self.programs, ([q, action], [motion]))
+        ]
+
+    @cached_property
+    def kinematics(self) -> Call:
+        """A position mode's ``ToolPoseProgram``."""
+        (step,), placement = self.programs, self.placement
+        assert isinstance(step, StepProgram)
+        program = ToolPoseProgram(step)
+        compiled = eager.compile_program(program, placement.device, placement.dtype)
+        return Call(compiled, program, self.values, placement, joints_argument(step.arm.chain))
+
+
+def _argument(state: State) -> Argument:
+    return Argument(f"state[{state.name!r}]", (state.width,), "as reset(q) gives it")
+
+
+def with_velocities(q: Tensor, qd: Tensor) -> Tensor:
+    """A ``TorqueProgram``'s first input."""
+    try:
+        return torch.cat(torch.broadcast_tensors(q, qd), dim=-1)
+    except RuntimeError:
+        raise InputError(
+            f"q has shape {tuple(q.shape)} and qd has shape {tuple(qd.shape)}, but their batch "
+            "shapes must match or broadcast."
+        ) from None
