@@ -14,10 +14,11 @@ import numpy as np
 
 from ee_control.cli.pictures import check_can_save
 from ee_control.errors import InputError
+from ee_control.robot.bodies import BASE, body_poses
 from ee_control.robot.chain import Chain
 from ee_control.robot.collision.build import collision_model, read_description, robot_to_fit
 from ee_control.robot.collision.geometry import Shape
-from ee_control.robot.collision.model import BASE, CollisionModel
+from ee_control.robot.collision.model import CollisionModel
 from ee_control.robot.tree import Floats
 
 _VIEWS = ((0, 2), (1, 2), (0, 1))
@@ -34,8 +35,6 @@ def run_shapes(
     joints = _joint_positions(chain, q)
     description = read_description(chain)
     model = collision_model(chain, description=description)
-    from ee_control.robot.collision.bodies import body_poses  # Late, as it needs SciPy.
-
     poses = body_poses(model.bodies, joints[None])[:, 0]
     pieces = robot_to_fit(chain, description=description).pieces
     real = [(piece.body, piece.shape.moved(poses[piece.body])) for piece in pieces]

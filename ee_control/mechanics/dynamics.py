@@ -13,13 +13,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ee_control.mechanics import rotations
-from ee_control.mechanics.forward_kinematics import Pose, compose, motion_terms
-from ee_control.mechanics.model import snapped
+from ee_control.mechanics.forward_kinematics import Pose, as_pose
+from ee_control.mechanics.model import KinematicTree, snapped
 from ee_control.program.arrays import Array, Arrays, as_tuples
-from ee_control.robot.chain import Segment
+from ee_control.robot.bodies import BASE, ancestors, compose
 from ee_control.robot.inertia import multibody
-from ee_control.robot.inertia.multibody import BASE, Skeleton
+from ee_control.robot.inertia.multibody import Skeleton
 
 _SYMMETRIC = (0, 3, 4, 3, 1, 5, 4, 5, 2)
 """A flattened matrix, from xx, yy, zz, xy, xz and yz."""
@@ -58,24 +57,17 @@ class RigidBodies:
 
     def __init__(self, xp: Arrays, skeleton: Skeleton, joints: int) -> None:
         self._xp, self._skeleton, bodies = xp, skeleton, skeleton.bodies
-        self._drivers = tuple(body.driver for body in bodies)
-        self._multipliers = self._table([body.multiplier for body in bodies])
-        self._offsets = self._table([body.offset for body in bodies])
-        self._is_prismatic = self._table([[body.prismatic] for body in bodies])
-        self._frames = self._table(snapped(np.array(skeleton.frames), xp.eps))
-        along_z = [Segment((), (0.0, 0.0, 1.0), body.prismatic, 0, 1.0, 0.0) for body in bodies]
-        self._motions = self._table(np.stack(list(map(motion_terms, along_z)), axis=1))
+        self._tree = KinematicTree(xp, skeleton.tree_bodies)
+        self._tip_in_body = self._table(snapped(np.array(skeleton.frames[-1]), xp.eps))
 
         is_above = np.zeros((len(bodies), len(bodies)))
         for body in range(len(bodies)):
-            is_above[skeleton.path_to(body), body] = 1.0
+            is_above[ancestors(bodies, body), body] = 1.0
         self._identity = self._table(np.eye(len(bodies)))
         self._is_strictly_above = self._table(is_above - np.eye(len(bodies)))
         self._moves_tip = self._table(is_above[:, [skeleton.tip_body]])
 
-        coupling = np.zeros((len(bodies), max(joints, 1 + max(self._drivers))))
-        coupling[range(len(bodies)), self._drivers] = [body.multiplier for body in bodies]
-        coupling = coupling[:, :joints]
+        coupling = self._tree.coupling(joints)
         is_plain = np.isin(coupling, (0, 1)).all() and (coupling.sum(axis=0) == 1).all()
         self._own_bodies = tuple(coupling.argmax(axis=0).tolist()) if is_plain else None
         self._coupling = self._table(coupling[:, :, None])
@@ -84,27 +76,15 @@ class RigidBodies:
         self, q: Array, frames: Array | None = None, tool_in_tip: Array | None = None
     ) -> Placed:
         """At ``(K,)`` positions. ``frames`` is ``(B + 1, 4, 4)``, in place of the skeleton's."""
-        xp, (fixed, by_sin, by_cos, by_slide) = self._xp, self._motions
-        x = xp.add_product(self._offsets, self._multipliers, xp.take(q, self._drivers))
-        x = x[:, None, None]
-        motions = xp.add_product(xp.add_product(fixed, xp.sin(x), by_sin), xp.cos(x), by_cos)
-        motions = xp.add_product(motions, x, by_slide)
-        frames = self._frames if frames is None else frames
-        in_parents = xp.dot(frames[:-1, :, :, None], motions[:, None], axis=2)
-        in_base: list[Array] = []
-        for body, own in zip(self._skeleton.bodies, in_parents):
-            is_first = body.parent == BASE
-            in_base.append(own[:3] if is_first else compose(xp, in_base[body.parent], own))
-        tip = compose(xp, in_base[self._skeleton.tip_body], frames[-1])
+        xp, tree = self._xp, self._tree
+        terms = None if frames is None else tree.terms_for(frames[:-1])
+        in_base = tree.frames(tree.positions(q), terms)
+        tip_in_body = self._tip_in_body if frames is None else frames[-1]
+        tip = compose(xp, in_base[self._skeleton.tip_body], tip_in_body)
         stacked = xp.stack([*in_base, tip])
         if tool_in_tip is not None:
             tip = compose(xp, tip, tool_in_tip)
-
-        axes = stacked[:-1, :, 2]
-        angular = axes * (1.0 - self._is_prismatic)
-        linear = xp.cross(stacked[:-1, :, 3] - tip[:, 3], angular, axis=1)
-        screws = xp.concat([xp.add_product(linear, axes, self._is_prismatic), angular], axis=1)
-        return Placed(Pose(tip[:, 3], rotations.from_matrix(xp, tip[:, :3])), stacked, screws)
+        return Placed(as_pose(xp, tip), stacked, tree.screws(stacked[:-1], tip[:, 3]))
 
     def jacobian_t(self, placed: Placed) -> Array:
         """``(N, 6)``, as ``mechanics.jacobian`` defines it."""
@@ -118,12 +98,13 @@ class RigidBodies:
             frames = frames[:-1]
         else:
             table = xp.concat([table, xp.concat([payload, xp.constant((0.0, 1.0))])[None]])
-        turns, origins = frames[:, :, :3], frames[:, :, 3] - placed.tip.position
+        # In the same direction as the screws' levers, so that a kernel computes them once.
+        turns, levers = frames[:, :, :3], placed.tip.position - frames[:, :, 3]
         own = self._matrices(table[:, multibody.TENSOR])
         half = xp.dot(turns[:, :, :, None], own[:, None], axis=2)
         return Inertias(
             table[:, multibody.MASS][:, None],
-            origins + self._times(turns, table[:, multibody.CENTRE]),
+            self._times(turns, table[:, multibody.CENTRE]) - levers,
             self._matrices(self._entries(xp.dot(half[:, :, None], turns[:, None], axis=3))),
             table[:, multibody.HAS_WEIGHT][:, None],
             armatures,
@@ -153,7 +134,7 @@ class RigidBodies:
     ) -> Array:
         """``(N,)`` N·m or N, for ``(K,)`` velocities and accelerations and ``(3,)`` gravity."""
         xp, (masses, centres, tensors, has_weight, armatures) = self._xp, inertias
-        rates, gains = (self._multipliers * xp.take(x, self._drivers) for x in (qd, qdd))
+        rates, gains = self._tree.rates(qd), self._tree.rates(qdd)
 
         def cross(a: Array, b: Array) -> Array:
             return xp.cross(a, b, axis=1)

@@ -17,14 +17,12 @@ The solver works with the transpose, ``jacobian_t``, in which each joint has one
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 from ee_control.program.arrays import Array, Arrays
 
 
 def geometric_jacobian_t(
     xp: Arrays,
-    frames: Sequence[Array],
+    frames: Array,
     tip_position: Array,
     axes_in_joint: Array,
     is_prismatic: Array | None,
@@ -32,14 +30,13 @@ def geometric_jacobian_t(
     """``(S, 6)``: for each of the S moving joints, the tip's velocity per unit of its own.
 
     Args:
-        frames: Each joint's ``(3, 4)`` frame in the base, from ``joint_frames``.
+        frames: ``(S, 3, 4)``: each joint's in the base, from ``forward_kinematics``.
         tip_position: ``(3,)`` metres in the base.
         axes_in_joint: ``(S, 1, 3)`` unit axes.
         is_prismatic: ``(S, 1)`` ones and zeros, or None if every joint is revolute.
     """
-    stacked = xp.stack(frames)
-    axes = xp.dot(stacked[:, :, :3], axes_in_joint, axis=2)
-    linear = xp.cross(axes, tip_position - stacked[:, :, 3], axis=1)
+    axes = xp.dot(frames[:, :, :3], axes_in_joint, axis=2)
+    linear = xp.cross(axes, tip_position - frames[:, :, 3], axis=1)
     if is_prismatic is not None:
         is_revolute = 1.0 - is_prismatic
         linear, axes = linear * is_revolute + axes * is_prismatic, axes * is_revolute

@@ -1,28 +1,109 @@
-"""One branch of a ``Chain`` as tables, from which its pose and Jacobian are computed."""
+"""A body tree as constant tables, from which poses and Jacobians are computed."""
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ee_control.mechanics import jacobian
-from ee_control.mechanics.forward_kinematics import (
-    Geometry,
-    Pose,
+from ee_control.mechanics.forward_kinematics import Pose, as_pose
+from ee_control.program.arrays import Array, Arrays, as_tuples
+from ee_control.robot.bodies import (
+    Body,
+    JointTerms,
+    Segment,
     compose,
-    joint_frames,
+    forward_kinematics,
+    frozen,
+    joint_terms,
     motion_terms,
+    serial,
 )
-from ee_control.program.arrays import Array, Arrays
-from ee_control.robot.chain import Branch, Chain, Segment
+from ee_control.robot.chain import Branch, Chain
 from ee_control.robot.tree import Floats
+
+
+class KinematicTree:
+    """The kinematics of B bodies, which a chain, dynamics and collisions all use."""
+
+    def __init__(self, xp: Arrays, bodies: tuple[Body, ...]) -> None:
+        self._xp, self._bodies, joints = xp, bodies, [joint for _, joint in bodies]
+        self._drivers = tuple(joint.driver for joint in joints)
+        self._multipliers = xp.constant(tuple(float(joint.multiplier) for joint in joints))
+        self._offsets = xp.constant(tuple(float(joint.offset) for joint in joints))
+        slides = tuple((float(joint.prismatic),) for joint in joints)
+        self._is_prismatic = xp.constant(slides) if (1.0,) in slides else None
+        self._axes_in_joint, self._motions, terms = map(xp.constant, _tables(bodies, xp.eps))
+        self.terms = self._as_terms(terms)
+
+    def positions(self, q: Array) -> Array:
+        """``(B,)`` those of the bodies' joints, from those of the independent joints."""
+        return self._xp.add_product(
+            self._offsets, self._multipliers, self._xp.take(q, self._drivers)
+        )
+
+    def rates(self, qd: Array) -> Array:
+        """The same for velocities or accelerations."""
+        return self._multipliers * self._xp.take(qd, self._drivers)
+
+    def coupling(self, joints: int) -> Floats:
+        """``(B, joints)``: each body's joint velocity per unit of each independent joint's."""
+        coupling = np.zeros((len(self._bodies), joints))
+        for row, (_, joint) in zip(coupling, self._bodies):
+            row[joint.driver : joint.driver + 1] = joint.multiplier
+        return coupling
+
+    def terms_for(self, joints_in_parents: Array) -> JointTerms:
+        """For other link dimensions, given as ``(B, 4, 4)``."""
+        placements, motions = joints_in_parents[:, :, :, None], self._motions[:, :, None]
+        return self._as_terms(self._xp.sum(placements * motions, axis=3))
+
+    def frames(self, positions: Array, terms: JointTerms | None = None) -> list[Array]:
+        """Each body's ``(3, 4)`` frame in the base, at ``(B,)`` positions."""
+        return forward_kinematics(self._xp, self._bodies, terms or self.terms, positions)
+
+    def sampled_frames(self, positions: Array) -> Array:
+        """``(1 + B, K, 3, 4)`` of the base and then each body, at ``(K, B)`` positions."""
+        xp, count = self._xp, len(positions)
+        frames = forward_kinematics(xp, self._bodies, self.terms, xp.transpose(positions), count)
+        return xp.stack([xp.constant((_IDENTITY,) * count), *frames])
+
+    def screws(self, frames: Array, point: Array) -> Array:
+        """``(B, 6)``: what each joint adds to its body's velocity at a ``(3,)`` point and to its
+        angular velocity, per unit of its own. ``frames`` is ``(B, 3, 4)``."""
+        axes, is_prismatic = self._axes_in_joint, self._is_prismatic
+        return jacobian.geometric_jacobian_t(self._xp, frames, point, axes, is_prismatic)
+
+    def _as_terms(self, terms: Array) -> JointTerms:
+        by_slide = None if self._is_prismatic is None else terms[3]
+        return JointTerms(terms[0], terms[1], terms[2], by_slide)
+
+
+_IDENTITY = as_tuples(np.eye(3, 4))
+
+
+@lru_cache(maxsize=16)  # The torch backend builds the tree of a collision model in each step.
+def _tables(bodies: tuple[Body, ...], eps: float) -> tuple[Any, ...]:
+    """The ``(B, 1, 3)`` axes, and the ``(4, B, 4, 4)`` terms without and with the placements."""
+    axes = np.array([[joint.axis_in_joint] for _, joint in bodies])
+    motions = np.stack([motion_terms(joint) for _, joint in bodies], axis=1)
+    return tuple(as_tuples(snapped(x, eps)) for x in (axes, motions, joint_terms(bodies)))
+
+
+class Links(NamedTuple):
+    """The dimensions of a branch."""
+
+    terms: JointTerms
+    tip_in_last_joint: Array
+    """``(4, 4)``"""
 
 
 class Variant(NamedTuple):
     """How one row's branch differs from the ``Chain``'s. None means that it does not."""
 
-    links: Geometry | None = None
+    links: Links | None = None
     """From ``Model.with_frames``."""
     tool_in_tip: Array | None = None
     """``(4, 4)``. Pose and Jacobian are then the tool's."""
@@ -32,7 +113,7 @@ NOMINAL = Variant()
 
 
 class Model:
-    """S counts the branch's moving joints, and N the chain's independent joints."""
+    """One branch of a ``Chain``, with S moving joints. N counts the chain's independent ones."""
 
     def __init__(self, xp: Arrays, branch: Branch, joints: int) -> None:
         self._xp = xp
@@ -40,22 +121,12 @@ class Model:
         self.length_m = float(np.linalg.norm(np.array(links)[:, :3, 3], axis=1).sum())
         """Of all links from the first joint to the tip."""
         segments, tip_in_last_joint = _with_last_joint_beside_tip(branch)
-        slides = np.array([[float(segment.prismatic)] for segment in segments])
-        self._is_prismatic = self._table(slides) if slides.any() else None
-        self._axes_in_joint = self._table(np.array([[s.axis_in_joint] for s in segments]))
-
-        motions = np.stack([motion_terms(segment) for segment in segments], axis=1)
-        terms = np.array([segment.joint_in_previous for segment in segments]) @ motions
-        self._motions = self._table(motions)
-        self._geometry = self._as_geometry(self._table(terms), self._table(tip_in_last_joint))
-        self._nominal_tip = self._table(np.array(branch.tip_in_last_joint))
-
-        coupling = np.zeros((len(segments), joints))
-        for row, segment in enumerate(segments):
-            coupling[row, segment.driver] = segment.multiplier
-        offsets = np.array([segment.offset for segment in segments])
-        self._is_coupled = offsets.any() or not np.array_equal(coupling, np.eye(len(segments)))
-        self._coupling, self._offsets = xp.constant(coupling), xp.constant(offsets)
+        self._tree = KinematicTree(xp, serial(segments))
+        self._links = Links(self._tree.terms, xp.constant(snapped(tip_in_last_joint, xp.eps)))
+        self._nominal_tip = xp.constant(snapped(np.array(branch.tip_in_last_joint), xp.eps))
+        coupling, has_offsets = self._tree.coupling(joints), any(x.offset for x in segments)
+        self._is_coupled = has_offsets or not np.array_equal(coupling, np.eye(len(segments)))
+        self._coupling = xp.constant(coupling)
 
     @classmethod
     def of_each_tip(cls, xp: Arrays, chain: Chain) -> list[Model]:
@@ -70,14 +141,12 @@ class Model:
         return tip, jacobian_t
 
     def pose(self, q: Array, variant: Variant = NOMINAL) -> Pose:
-        return joint_frames(self._xp, self._geometry_of(variant), self._positions(q))[1]
+        return self._frames(self._positions(q), variant)[1]
 
-    def with_frames(self, frames: Array) -> Geometry:
+    def with_frames(self, frames: Array) -> Links:
         """For other link dimensions. ``frames`` is ``(S + 1, 4, 4)``: each joint in the previous
         one, then the tip in the last."""
-        placements = frames[:-1, :, :, None]
-        terms = self._xp.sum(placements * self._motions[:, :, None], axis=3)
-        return self._as_geometry(terms, frames[-1])
+        return Links(self._tree.terms_for(frames[:-1]), frames[-1])
 
     def last_joint_in_tip(self, variant: Variant) -> Array:
         """``(3,)`` metres: the last joint's origin, in the frame that ``pose`` gives."""
@@ -86,30 +155,22 @@ class Model:
             tip = compose(self._xp, tip, variant.tool_in_tip)
         return -self._xp.sum(tip[:3, :3] * tip[:3, 3:])
 
-    def _as_geometry(self, terms: Array, tip_in_last_joint: Array) -> Geometry:
-        by_slide = None if self._is_prismatic is None else terms[3]
-        return Geometry(terms[0], terms[1], terms[2], by_slide, tip_in_last_joint)
-
-    def _geometry_of(self, variant: Variant) -> Geometry:
-        geometry = variant.links or self._geometry
-        if variant.tool_in_tip is None:
-            return geometry
-        tool = compose(self._xp, geometry.tip_in_last_joint, variant.tool_in_tip)
-        return geometry._replace(tip_in_last_joint=tool)
+    def _frames(self, positions: Array, variant: Variant) -> tuple[list[Array], Pose]:
+        """Each joint's ``(3, 4)`` frame, and the tip's pose."""
+        xp, (terms, tip) = self._xp, variant.links or self._links
+        if variant.tool_in_tip is not None:
+            tip = compose(xp, tip, variant.tool_in_tip)
+        frames = self._tree.frames(positions, terms)
+        return frames, as_pose(xp, compose(xp, frames[-1], tip))
 
     def _positions(self, q: Array) -> Array:
         """``(S,)`` the position of each moving joint."""
-        return self._xp.sum(self._coupling * q, axis=1) + self._offsets if self._is_coupled else q
+        return self._tree.positions(q) if self._is_coupled else q
 
     def _evaluate_segments(self, positions: Array, variant: Variant) -> tuple[Pose, Array]:
         """``evaluate`` as if all S joints were independent. A peer backend replaces this."""
-        frames, tip = joint_frames(self._xp, self._geometry_of(variant), positions)
-        return tip, jacobian.geometric_jacobian_t(
-            self._xp, frames, tip.position, self._axes_in_joint, self._is_prismatic
-        )
-
-    def _table(self, values: Floats) -> Array:
-        return self._xp.constant(snapped(values, self._xp.eps))
+        frames, tip = self._frames(positions, variant)
+        return tip, self._tree.screws(self._xp.stack(frames), tip.position)
 
 
 def snapped(values: Floats, eps: float) -> Floats:
@@ -125,5 +186,5 @@ def _with_last_joint_beside_tip(branch: Branch) -> tuple[list[Segment], Floats]:
     *segments, last = branch.segments
     tip, slide = np.array(branch.tip_in_last_joint), np.eye(4)
     slide[:3, 3] = np.dot(tip[:3, 3], last.axis_in_joint) * np.array(last.axis_in_joint)
-    moved = last._replace(joint_in_previous=(last.joint_in_previous @ slide).tolist())
+    moved = last._replace(joint_in_previous=frozen(last.joint_in_previous @ slide))
     return [*segments, moved], np.linalg.inv(slide) @ tip

@@ -1,4 +1,7 @@
-"""The joints between two links, as an immutable value."""
+"""The paths through a body tree from its base to the tips, as an immutable value.
+
+Stored pickles name ``Chain``, ``Branch``, ``RobotFile`` and ``Segment`` in this module.
+"""
 
 from __future__ import annotations
 
@@ -8,30 +11,16 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
-import numpy as np
-
+from ee_control.robot.bodies import DirectedEdge, ancestors, body_tree, frozen
+from ee_control.robot.bodies import Segment as Segment
+from ee_control.robot.bodies import Transform as Transform
 from ee_control.robot.mjcf import read_mjcf
-from ee_control.robot.tree import Edge, Floats, Tree
+from ee_control.robot.tree import Tree
 from ee_control.robot.urdf import read_urdf
-
-Transform = tuple[tuple[float, ...], ...]
-"""A ``(4, 4)`` homogeneous transform, as tuples so that a chain can be hashed."""
-
-
-class Segment(NamedTuple):
-    """One moving joint, with the fixed joints before it folded in."""
-
-    joint_in_previous: Transform
-    axis_in_joint: tuple[float, ...]
-    prismatic: bool
-    driver: int
-    """The joint's position is ``multiplier * q[driver] + offset``."""
-    multiplier: float
-    offset: float
 
 
 class Branch(NamedTuple):
-    """The way from the base to one tip."""
+    """The joints from the base to one tip."""
 
     tip: str
     segments: tuple[Segment, ...]
@@ -118,13 +107,19 @@ def cut_chain(tree: Tree, tip: str | Sequence[str], base: str | None) -> Chain:
     if not 0 < len(set(map(repr, tips))) == len(tips):
         raise tree.error(f"tip must be a link's name or a list of distinct ones, not {tip!r}.")
     base = _route(tree, tips[0], base)[0]
-    names: list[str] = []
-    first, *others = (_cut_branch(tree, name, base, names) for name in tips)
-    drivers = [tree.read_joint(name) for name in names]
+    edges = dict.fromkeys(step for name in tips for step in _route(tree, name, base)[1])
+    found, branches = body_tree(tree, base, edges), []
+    for name in tips:
+        body, tip_in_body = found.links[name]
+        segments = tuple(found.bodies[x].joint for x in reversed(ancestors(found.bodies, body)))
+        if not segments:
+            raise tree.error(f"No moving joint lies between base {base!r} and tip {name!r}.")
+        branches.append(Branch(name, segments, frozen(tip_in_body)))
+    (first, *others), drivers = branches, list(map(tree.read_joint, found.drivers))
     return Chain(
         base,
         first.tip,
-        tuple(names),
+        found.drivers,
         tuple(joint.lower for joint in drivers),
         tuple(joint.upper for joint in drivers),
         first.segments,
@@ -132,41 +127,6 @@ def cut_chain(tree: Tree, tip: str | Sequence[str], base: str | None) -> Chain:
         tuple(joint.max_velocity for joint in drivers),
         tuple(others),
     )
-
-
-@np.errstate(over="ignore", invalid="ignore")
-def _cut_branch(tree: Tree, tip: str, base: str, names: list[str]) -> Branch:
-    """Adds the independent joints that ``names`` lacks to it."""
-    segments = []
-    since_last_joint: Any = np.eye(4)
-    for edge, downward in _route(tree, tip, base)[1]:
-        joint = tree.read_joint(edge.joint)
-        if downward:
-            since_last_joint = since_last_joint @ joint.child_in_parent
-        if joint.kind != "fixed":
-            driver, multiplier, offset = tree.resolve_mimic(edge.joint)
-            if driver not in names:
-                names.append(driver)
-            # Seen from its child, a joint moves the parent the opposite way.
-            axis = tuple(x if downward else -x for x in joint.axis_in_child)
-            prismatic = joint.kind == "prismatic"
-            pivot_in_child = np.eye(4)
-            pivot_in_child[:3, 3] = joint.pivot_in_child
-            placement = frozen(since_last_joint @ pivot_in_child)
-            segments.append(
-                Segment(placement, axis, prismatic, names.index(driver), multiplier, offset)
-            )
-            since_last_joint = np.linalg.inv(pivot_in_child)
-        if not downward:
-            since_last_joint = since_last_joint @ np.linalg.inv(joint.child_in_parent)
-        numbers = [*since_last_joint.flat]
-        if joint.kind != "fixed":
-            numbers += [*np.ravel(placement), *axis, multiplier, offset]
-        if not np.isfinite(numbers).all():
-            raise tree.error(f"Joint {edge.joint!r}: its origin, axis or mimic is not finite.")
-    if not segments:
-        raise tree.error(f"No moving joint lies between base {base!r} and tip {tip!r}.")
-    return Branch(tip, tuple(segments), frozen(since_last_joint))
 
 
 def with_joints(chain: Chain, limits: Mapping[str, tuple[float, float]]) -> Chain:
@@ -199,22 +159,19 @@ def _with_branches(chain: Chain, branches: Sequence[Branch]) -> Chain:
     )
 
 
-def _route(tree: Tree, tip: str, base: str | None) -> tuple[str, list[tuple[Edge, bool]]]:
-    """The base's name, and the edges from it to the tip, each with "leads away from the root"."""
+def _route(tree: Tree, tip: str, base: str | None) -> tuple[str, list[DirectedEdge]]:
+    """The base's name, and the edges from it to the tip."""
     # A fault above the link where the two paths meet is off the chain, and does no harm.
-    down, above_tip = tree.sound_path_to(tip, "tip")
+    down, above_tip = tree.path_below_fault(tip, "tip")
     root = down[0].parent if down else tip
     if base is None:
         if above_tip is not None:
             raise tree.error(above_tip)
         base = next((edge.child for edge in down if edge.child in tree.floating_links), root)
-    up, above_base = tree.sound_path_to(base, "base")
+    up, above_base = tree.path_below_fault(base, "base")
     if (up[0].parent if up else base) != root:
         apart = f"No joints connect base {base!r} to tip {tip!r}, whose root is {root!r}."
         raise tree.error(above_tip or above_base or apart)
     shared = sum(a == b for a, b in zip(up, down))
-    return base, [(e, False) for e in reversed(up[shared:])] + [(e, True) for e in down[shared:]]
-
-
-def frozen(transform: Floats) -> Transform:
-    return tuple(tuple(row) for row in transform.tolist())
+    upward = [DirectedEdge(edge, edge.child, edge.parent) for edge in reversed(up[shared:])]
+    return base, upward + [DirectedEdge(edge, edge.parent, edge.child) for edge in down[shared:]]

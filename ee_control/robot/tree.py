@@ -1,4 +1,4 @@
-"""A robot as a tree of links: what every reader produces and a chain is cut from."""
+"""A robot as a tree of links: what every reader produces."""
 
 from __future__ import annotations
 
@@ -74,12 +74,12 @@ class Tree:
 
     def path_from_root(self, link: str, role: str) -> list[Edge]:
         """The edges from the root down to ``link``; ``role`` names the link in errors."""
-        path, fault = self.sound_path_to(link, role)
+        path, fault = self.path_below_fault(link, role)
         if fault is not None:
             raise self.error(fault)
         return path
 
-    def sound_path_to(self, link: str, role: str) -> tuple[list[Edge], str | None]:
+    def path_below_fault(self, link: str, role: str) -> tuple[list[Edge], str | None]:
         """The same from below the nearest fault above ``link``; and that fault, if there is one."""
         if link not in self.links:
             raise self.error(_unknown(f"{role} link", link, self.links))
@@ -129,6 +129,16 @@ class Tree:
                 moving_as.multiplier * mimic.offset + moving_as.offset,
             )
         return moving_as
+
+    @cached_property
+    def edges_at(self) -> dict[str, list[Edge]]:
+        """By link. What lies across a free joint is not this robot, but its world."""
+        found: dict[str, list[Edge]] = {}
+        for edge in self.edges:
+            if edge.child not in self.floating_links:
+                for link in (edge.parent, edge.child):
+                    found.setdefault(link, []).append(edge)
+        return found
 
     @cached_property
     def _joint_names(self) -> Collection[str]:

@@ -6,7 +6,7 @@ import trimesh
 from scipy.spatial import ConvexHull
 
 from benchmarks.support.meshes import coal
-from ee_control.robot.collision.bodies import body_poses
+from ee_control.robot.bodies import body_poses
 
 
 def placed(model, q):

@@ -11,10 +11,11 @@ import numpy as np
 
 from ee_control.control.collision import obstacles
 from ee_control.mechanics import distances
-from ee_control.mechanics.bodies import Bodies
 from ee_control.mechanics.distances import Separation, lower_end
+from ee_control.mechanics.model import KinematicTree
 from ee_control.program.arrays import Array, Arrays, LookUp, Results, Table, as_tuples
-from ee_control.robot.collision.model import BASE, CollisionModel
+from ee_control.robot.bodies import BASE, ancestors
+from ee_control.robot.collision.model import CollisionModel
 
 # List all that must stay apart, and measure it.
 #
@@ -68,15 +69,12 @@ def pairs_of(model: CollisionModel, joints: int, kinds: tuple[str, ...]) -> Pair
 
 
 def _path(model: CollisionModel, first: int, second: int) -> Path:
-    def upward(body: int) -> list[int]:
-        return [] if body == BASE else [body, *upward(model.bodies[body].parent)]
-
-    up, down = upward(first), upward(second)
+    up, down = ancestors(model.bodies, first), ancestors(model.bodies, second)
     return (*((x, -1) for x in up if x not in down), *((x, 1) for x in down[::-1] if x not in up))
 
 
 def capsule_ends(xp: Arrays, model: CollisionModel, frames: Array) -> Array:
-    """``(C, K, 2, 3)`` in the base frame, from what ``Bodies.frames`` gives."""
+    """``(C, K, 2, 3)`` in the base frame, from what ``sampled_frames`` gives."""
     ends = as_tuples([[(*x.start_in_body, 1), (*x.end_in_body, 1)] for x in model.capsules])
     own_frames = xp.take(frames, tuple(x.body + 1 for x in model.capsules))
     return xp.dot(own_frames[:, :, None], xp.constant(ends)[:, None, :, None], axis=4)
@@ -222,18 +220,17 @@ class Robot:
         self, xp: Arrays, model: CollisionModel, pairs: Pairs, joints: int, drives: Drives
     ) -> None:
         self.xp, self.model, self.pairs, self.drives = xp, model, pairs, drives
-        self.bodies = Bodies(xp, model.bodies)
+        self.bodies = KinematicTree(xp, model.bodies)
         self.fifth_derivatives = FifthDerivatives(xp, model, pairs)
-        coupling = np.zeros((len(model.bodies), joints))
-        for row, (_, joint) in zip(coupling, model.bodies):
-            row[joint.driver : joint.driver + 1] = joint.multiplier
+        coupling = self.bodies.coupling(joints)
         self.coupling = xp.constant(as_tuples(coupling))
         signs = [[dict(x).get(i, 0) for i in range(len(coupling))] for x in pairs.paths.values()]
         self.signs = xp.constant(as_tuples(signs))
 
     def clearance(self, q: Array, around: tuple[Array, ...]) -> Array:
         """Metres between the nearest pair, at all of the chain's joints."""
-        ends = capsule_ends(self.xp, self.model, self.bodies.frames(self.bodies.positions(q)[None]))
+        frames = self.bodies.sampled_frames(self.bodies.positions(q)[None])
+        ends = capsule_ends(self.xp, self.model, frames)
         return Scene(self.xp, self.model, self.pairs, ends[:, 0], around).clearance()
 
 
@@ -247,7 +244,7 @@ class Way:
         self._robot, self._given_margin_m, self._change = robot, start.margin_m, change
         moves = xp.dot(robot.coupling, change, axis=1)
         shares = xp.constant(as_tuples(_SHARES[:, None]))
-        self._frames = robot.bodies.frames(xp.add_product(start.positions, shares, moves))
+        self._frames = robot.bodies.sampled_frames(xp.add_product(start.positions, shares, moves))
         self._first_frames = xp.take(self._frames, tuple(x + 1 for x in robot.pairs.first_bodies))
         self._ends = capsule_ends(xp, robot.model, self._frames)
         self._scene = Scene(xp, robot.model, robot.pairs, self._ends[:, 0], start.around)
@@ -279,7 +276,10 @@ class Way:
         blend = xp.sum(xp.constant(_BLENDS) * control[:, None])
         forces = xp.take(normals, first_and_last) * blend[:, None]
         wrenches = xp.concat([forces, xp.cross(points, forces, axis=1)], axis=1)
-        screws = xp.stack([robot.bodies.screws(self._frames[1:, k]) for k in first_and_last])
+        origin = xp.constant((0.0, 0.0, 0.0))
+        screws = xp.stack(
+            [robot.bodies.screws(self._frames[1:, k], origin) for k in first_and_last]
+        )
         torques = xp.sum(xp.sum(screws * wrenches[:, None], axis=2))
         torques = torques * look_up(robot.signs, BODY_PAIR)[0]
         gradient = xp.sum(robot.coupling * torques[:, None])

@@ -8,17 +8,14 @@ from __future__ import annotations
 import hashlib
 import importlib
 import json
-import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import numpy as np
-
 from ee_control.cache import cached
 from ee_control.errors import RobotError, SimulatorImportError
 from ee_control.robot.chain import Chain
-from ee_control.robot.collision.geometry import Geometry, Shape, checked
+from ee_control.robot.collision.geometry import Geometry
 from ee_control.robot.collision.model import CollisionModel, Hull, LinkCapsule, Pair
 from ee_control.robot.mjcf import read_mjcf
 from ee_control.robot.tree import Tree
@@ -57,9 +54,11 @@ def large_other_joints(
     The model has them standing still, unless ``with_joints`` adds them to the chain.
     """
     _require("scipy")
-    from ee_control.robot.collision.bodies import assemble
+    from ee_control.robot.collision.solids import collision_bodies
 
-    return assemble(*(description or read_description(chain)), chain).large_other_joints
+    tree, geometry = description or read_description(chain)
+    joints = {x: tree.read_joint(x) for x in collision_bodies(tree, geometry, chain)[0].locked}
+    return {name: (joint.lower, joint.upper) for name, joint in joints.items()}
 
 
 def read_description(chain: Chain) -> Description:
@@ -81,57 +80,15 @@ def read_description(chain: Chain) -> Description:
 
 def robot_to_fit(chain: Chain, tools: Tools = (), description: Description | None = None) -> Robot:
     _require("scipy")
-    from ee_control.robot.collision.bodies import Piece, assemble, misplaced_tip
-    from ee_control.robot.collision.solids import Robot
+    from ee_control.robot.collision.solids import collision_robot
 
-    tree, geometry = description or read_description(chain)
-    bodies, pieces, frames, adjacent, _ = assemble(tree, geometry, chain)
-    if tip := misplaced_tip(chain, bodies, frames):
-        raise tree.error(
-            f"The joints from {chain.base!r} to {tip!r} are not those of the chain. "
-            "If the robot has changed, read the chain again."
-        )
-    if bare := _moved_by(chain, tree, geometry.only_visual):
-        warnings.warn(
-            f"{tree.source}: These moving links have a visual but no collision geometry, so "
-            f"nothing keeps them clear: {', '.join(map(repr, bare))}.",
-            stacklevel=1,
-        )
-    if tools and len(tools) != len(chain.tips):
-        raise tree.error(f"There are {len(chain.tips)} tips, but tools for {len(tools)}.")
-    for tip, hulls in zip(chain.tips, tools):
-        body, tip_in_body = frames[tip]
-        for points, radius_m in hulls:
-            try:
-                shape = checked(Shape(np.array(points, dtype=np.float64), float(radius_m)))
-            except ValueError as problem:
-                raise tree.error(f"A shape of the tool at {tip!r}: {problem}") from None
-            pieces.append(Piece("tool", body, shape.moved(tip_in_body)))
-    if not pieces:
-        raise tree.error("No link has collision geometry, so there is nothing to keep clear.")
-    tips = [
-        (body, tuple(pose[:3, 3].tolist())) for body, pose in map(frames.__getitem__, chain.tips)
-    ]
-    return Robot(bodies, pieces, chain.lower, chain.upper, tips, geometry.skipped | adjacent)
-
-
-def _moved_by(chain: Chain, tree: Tree, links: Sequence[str]) -> list[str]:
-    """Those of ``links`` that the chain's joints move relative to its base."""
-    neighbours: dict[str, list[str]] = {}
-    for edge in tree.edges:
-        if edge.joint not in chain.joint_names and edge.child not in tree.floating_links:
-            neighbours.setdefault(edge.parent, []).append(edge.child)
-            neighbours.setdefault(edge.child, []).append(edge.parent)
-    still = [chain.base]
-    for link in still:
-        still += neighbours.pop(link, ())
-    return [link for link in links if link not in still]
+    return collision_robot(*(description or read_description(chain)), chain, tools)
 
 
 def _identity(robot: Robot) -> list[str]:
     """Of the robot, and of the code that fits it, so that no stored fit goes stale."""
     content = hashlib.sha256()
-    for path in sorted(Path(__file__).parent.glob("*.py")):
+    for path in sorted(Path(__file__).parents[1].rglob("*.py")):
         content.update(path.read_bytes())
     for link, body, (points, radius_m), is_swept in robot.pieces:
         content.update(repr((link, body, len(points), radius_m, is_swept)).encode())

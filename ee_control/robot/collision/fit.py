@@ -15,11 +15,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ee_control.robot.bodies import BASE
 from ee_control.robot.collision.convex import common_shape, directions
 from ee_control.robot.collision.distances import segment_distance, segment_offset
 from ee_control.robot.collision.enclosing import Bounds, Cell, cuts, eased, enclosed, finished
 from ee_control.robot.collision.geometry import Shape
-from ee_control.robot.collision.model import BASE, CollisionModel, LinkCapsule
+from ee_control.robot.collision.model import CollisionModel, LinkCapsule
 from ee_control.robot.collision.pairs import guarded_solids, link_pairs, pairs_in_reach
 from ee_control.robot.collision.samples import CLEAR_M, LIKELY_STARTS, Placed, Samples, nearer_than
 from ee_control.robot.collision.solids import Robot, allowed_excess_m, bounds_of, solids_of

@@ -4,20 +4,9 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from ee_control.robot.chain import Segment
+from ee_control.robot.bodies import Body as Body
 
-BASE = -1
-"""In place of a body's index: the chain's base link, and all that is fixed to it."""
 Point = tuple[float, ...]
-
-
-class Body(NamedTuple):
-    """All that one joint moves rigidly."""
-
-    parent: int
-    """``BASE``, or an earlier body."""
-    joint: Segment
-    """From the parent's frame to this one's. Its driver counts the chain's joints."""
 
 
 class LinkCapsule(NamedTuple):

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ee_control.robot.collision.bodies import body_poses
+from ee_control.robot.bodies import body_poses
 from ee_control.robot.collision.distances import hull_distance, segment_distance
 from ee_control.robot.collision.enclosing import Cell
 from ee_control.robot.collision.model import Pair

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ee_control.robot.collision.bodies import body_poses
+from ee_control.robot.bodies import ancestors, body_poses
 from ee_control.robot.collision.distances import segment_distance
 from ee_control.robot.collision.enclosing import Cell
-from ee_control.robot.collision.solids import Robot, lineage
+from ee_control.robot.collision.solids import Robot
 from ee_control.robot.tree import Floats
 
 CLEAR_M = 0.005
@@ -61,7 +61,7 @@ class Samples:
 
     def joints_between(self, body: int, other: int) -> int:
         """How many of the chain's joints move one relative to the other."""
-        between = lineage(self.bodies, body) ^ lineage(self.bodies, other)
+        between = {*ancestors(self.bodies, body)} ^ {*ancestors(self.bodies, other)}
         drivers = {self.bodies[index].joint.driver for index in between}
         return sum(bool(self.lower[driver] < self.upper[driver]) for driver in drivers)
 

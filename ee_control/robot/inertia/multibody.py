@@ -1,23 +1,31 @@
-"""Gather a robot's links into the B rigid bodies that a chain's joints move.
+"""The inertias of the B bodies that a chain's joints move.
 
-Each body's frame is on its joint, with z along the joint's axis.
+Each body's frame is turned so that z lies along its joint's axis, which lets robots with different
+axes share a kernel. Stored pickles name ``Skeleton`` and ``Body`` in this module.
 """
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from typing import Any, Callable, NamedTuple
 
 import numpy as np
 
-from ee_control.errors import RobotError
-from ee_control.robot.chain import Chain, Transform, frozen
+from ee_control.robot.bodies import (
+    BASE,
+    Segment,
+    Transform,
+    ancestors,
+    body_tree,
+    edges_from,
+    frozen,
+    leading_to,
+    moved_links,
+)
+from ee_control.robot.bodies import Body as TreeBody
+from ee_control.robot.chain import Chain
 from ee_control.robot.inertia.readers import Inertial
-from ee_control.robot.tree import Edge, Floats, Tree, pose_matrix
-
-BASE = -1
-"""In place of a body's index: the chain's base link, and all that is fixed to it."""
+from ee_control.robot.tree import Floats, Tree
 
 # The columns of a row of inertias.
 MASS, CENTRE, TENSOR, ARMATURE, HAS_WEIGHT = 0, slice(1, 4), slice(4, 10), 10, 11
@@ -44,18 +52,21 @@ class Skeleton(NamedTuple):
     """Each body's joint in its parent, then the tip in its body."""
     tip_body: int
 
-    def path_to(self, body: int) -> list[int]:
-        """That body and all above it."""
-        path = []
-        while body != BASE:
-            path.append(body)
-            body = self.bodies[body].parent
-        return path
+    @property
+    def tree_bodies(self) -> tuple[TreeBody, ...]:
+        """In the form that forward kinematics takes."""
+        return tuple(
+            TreeBody(
+                x.parent,
+                Segment(frame, (0.0, 0.0, 1.0), x.prismatic, x.driver, x.multiplier, x.offset),
+            )
+            for x, frame in zip(self.bodies, self.frames)
+        )
 
     @property
     def length_m(self) -> float:
         """Of all links from the first joint to the tip."""
-        links = [-1, *self.path_to(self.tip_body)[:-1]]
+        links = [-1, *ancestors(self.bodies, self.tip_body)[:-1]]
         return float(np.linalg.norm(np.array(self.frames)[links, :3, 3], axis=1).sum())
 
 
@@ -70,16 +81,21 @@ class Multibody(NamedTuple):
 
 
 def assemble(tree: Tree, chain: Chain, locked_at: Mapping[str, float]) -> Multibody:
-    """Walks outward from the chain's base, which need not be the tree's root.
+    """A joint that is not the chain's stands at its value in ``locked_at``, or else at zero."""
+    edges = edges_from(tree, chain.base)
+    moved = moved_links(tree, edges, chain.joint_names)
+    edges = leading_to(edges, lambda step: step.far in moved)
+    found = body_tree(tree, chain.base, edges, chain.joint_names, lambda x: locked_at.get(x, 0.0))
 
-    A joint that is not the chain's stands at its value in ``locked_at``, or else at zero.
-    """
-    walk = _Walk(tree, chain, locked_at)
-    walk.run()
-    tip_body, tip_in_body = walk.links[chain.tip]
-    frames = tuple(map(frozen, [*walk.frames, tip_in_body]))
-    skeleton = Skeleton(tuple(walk.bodies), frames, tip_body)
-    return Multibody(skeleton, tuple(walk.joint_names), walk.links, tuple(walk.locked))
+    turns = [*(_z_along(joint.axis_in_joint) for _, joint in found.bodies), np.eye(4)]
+    links = {k: (i, turns[i].T @ pose) for k, (i, pose) in found.links.items() if i != BASE}
+    bodies, frames = [], []
+    for (parent, joint), turn in zip(found.bodies, turns):
+        bodies.append(Body(parent, joint.prismatic, joint.driver, joint.multiplier, joint.offset))
+        frames.append(turns[parent].T @ np.array(joint.joint_in_previous) @ turn)
+    tip_body, tip_in_body = links[chain.tip]
+    skeleton = Skeleton(tuple(bodies), tuple(map(frozen, [*frames, tip_in_body])), tip_body)
+    return Multibody(skeleton, found.joint_names, links, found.locked)
 
 
 def inertia_table(
@@ -104,7 +120,7 @@ def inertia_table(
 def joints_without_inertia(multibody: Multibody, table: Floats) -> list[str]:
     """Those that move no mass at all, by a ``(B, COLUMNS)`` table."""
     weighed = np.flatnonzero(table[:, MASS] + table[:, TENSOR][:, :3].sum(axis=1) > 0)
-    loaded = {above for body in weighed.tolist() for above in multibody.skeleton.path_to(body)}
+    loaded = {x for body in weighed.tolist() for x in ancestors(multibody.skeleton.bodies, body)}
     loaded.update(np.flatnonzero(table[:, ARMATURE]))
     return [name for body, name in enumerate(multibody.joint_names) if body not in loaded]
 
@@ -121,87 +137,9 @@ def _combined(parts: Sequence[Inertial]) -> tuple[Floats, Floats, Floats]:
     return total, centre, (turns @ tensors @ turns.swapaxes(-1, -2) + shifts).sum(axis=0)
 
 
-class _Walk:
-    def __init__(self, tree: Tree, chain: Chain, locked_at: Mapping[str, float]) -> None:
-        self._tree, self._chain, self._locked_at = tree, chain, locked_at
-        self.bodies: list[Body] = []
-        self.frames: list[Floats] = []
-        self.joint_names: list[str] = []
-        self.links: dict[str, tuple[int, Floats]] = {}
-        self.locked: dict[str, None] = {}  # An ordered set.
-
-    def run(self) -> None:
-        steps = self._outward()
-        # What no joint of the chain moves is never read, and may be faulty.
-        leads_to_motion: set[str] = set()
-        for edge, near, far in reversed(steps):
-            if far in leads_to_motion or self._is_driven(edge):
-                leads_to_motion.update((near, far))
-        placed: dict[str, tuple[int, Floats]] = {self._chain.base: (BASE, np.eye(4))}
-        for edge, near, far in steps:
-            if near in placed and (placed[near][0] != BASE or far in leads_to_motion):
-                if far in placed:
-                    raise self._tree.error(f"The joints form a loop through {edge.joint!r}.")
-                placed[far] = self._cross(edge, far == edge.child, *placed[near])
-        self.links = {link: place for link, place in placed.items() if place[0] != BASE}
-
-    def _outward(self) -> list[tuple[Edge, str, str]]:
-        """Each edge that the base is connected to, with its nearer link and its farther one."""
-        edges_at: dict[str, list[Edge]] = {}
-        for edge in self._tree.edges:
-            if edge.child not in self._tree.floating_links:  # Across a free joint is the world.
-                for link in (edge.parent, edge.child):
-                    edges_at.setdefault(link, []).append(edge)
-        steps, reached, crossed = [], [self._chain.base], set()
-        for near in reached:
-            for edge in edges_at.pop(near, ()):
-                if edge not in crossed:
-                    crossed.add(edge)
-                    reached.append(edge.child if edge.parent == near else edge.parent)
-                    steps.append((edge, near, reached[-1]))
-        return steps
-
-    def _is_driven(self, edge: Edge) -> bool:
-        with suppress(RobotError):
-            moves = self._tree.read_joint(edge.joint).kind != "fixed"
-            return moves and self._tree.resolve_mimic(edge.joint).driver in self._chain.joint_names
-        return False
-
-    def _cross(
-        self, edge: Edge, downward: bool, body: int, near_in_body: Floats
-    ) -> tuple[int, Floats]:
-        """The body of the link beyond an edge, and that link's pose in it."""
-        joint = self._tree.read_joint(edge.joint)
-        child_in_near = joint.child_in_parent if downward else np.eye(4)
-        far_in_child = np.eye(4) if downward else np.linalg.inv(joint.child_in_parent)
-        if joint.kind == "fixed":
-            return body, near_in_body @ child_in_near @ far_in_child
-
-        # Seen from its child, a joint moves the parent the opposite way.
-        axis = np.array(joint.axis_in_child) * (1.0 if downward else -1.0)
-        joint_in_child = _frame_along(axis, joint.pivot_in_child)
-        joint_in_body = near_in_body @ child_in_near @ joint_in_child
-        far_in_joint = np.linalg.inv(joint_in_child) @ far_in_child
-        driver, multiplier, offset = self._tree.resolve_mimic(edge.joint)
-        prismatic, names = joint.kind == "prismatic", self._chain.joint_names
-        if driver not in names:
-            self.locked[driver] = None
-            position = multiplier * self._locked_at.get(driver, 0.0) + offset
-            return body, joint_in_body @ _motion(prismatic, position) @ far_in_joint
-        self.bodies.append(Body(body, prismatic, names.index(driver), multiplier, offset))
-        self.frames.append(joint_in_body)
-        self.joint_names.append(edge.joint)
-        return len(self.bodies) - 1, far_in_joint
-
-
-def _frame_along(axis: Floats, origin: Sequence[float]) -> Floats:
-    """``(4, 4)``, whose z is the unit ``axis``. For a link's own axis it has only 0, 1 and -1."""
-    y = np.cross(axis, np.eye(3)[np.argmin(np.abs(axis))])
+def _z_along(axis: Sequence[float]) -> Floats:
+    """A ``(4, 4)`` rotation whose z is the unit ``axis``. For a link's own axis it is exact."""
+    y, turn = np.cross(axis, np.eye(3)[np.argmin(np.abs(axis))]), np.eye(4)
     y /= np.linalg.norm(y)
-    return np.vstack([np.column_stack([np.cross(y, axis), y, axis, origin]), (0, 0, 0, 1)])
-
-
-def _motion(prismatic: bool, position: float) -> Floats:
-    if prismatic:
-        return pose_matrix((0, 0, position), (1, 0, 0, 0))
-    return pose_matrix((0, 0, 0), (np.cos(position / 2), 0, 0, np.sin(position / 2)))
+    turn[:3, :3] = np.column_stack([np.cross(y, axis), y, axis])
+    return turn
