@@ -11,6 +11,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
+from ee_control.errors import RobotError
 from ee_control.robot.bodies import DirectedEdge, ancestors, body_tree, frozen
 from ee_control.robot.bodies import Segment as Segment
 from ee_control.robot.bodies import Transform as Transform
@@ -55,7 +56,7 @@ class Chain:
     max_velocity: tuple[float, ...] = ()
     _other_branches: tuple[Branch, ...] = field(default=(), repr=False)
     _file: RobotFile | None = field(default=None, repr=False, compare=False)
-    """Where the collision geometry is. Equal chains may come from different files."""
+    """Where the shapes and masses are. Equal chains may come from different files."""
 
     def __post_init__(self) -> None:
         if not self.max_velocity:
@@ -100,6 +101,16 @@ class Chain:
 
 def _robot_file(kind: Literal["URDF", "MJCF"], path: str | os.PathLike[str]) -> RobotFile:
     return RobotFile(kind, os.path.abspath(os.path.expanduser(path)))
+
+
+def source_tree(chain: Chain, wanted: str) -> Tree:
+    """The chain's file, read again. ``wanted`` says in an error what is needed of it."""
+    if chain._file is None:
+        raise RobotError(
+            f"This chain does not know its file, which has the {wanted}. "
+            "Read it again with Chain.from_urdf or Chain.from_mjcf."
+        )
+    return (read_mjcf if chain._file.kind == "MJCF" else read_urdf)(chain._file.absolute_path)
 
 
 def cut_chain(tree: Tree, tip: str | Sequence[str], base: str | None) -> Chain:

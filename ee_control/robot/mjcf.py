@@ -1,10 +1,14 @@
-"""Read the bodies, sites and joints of an MJCF file, as MuJoCo compiles them."""
+"""Read an MJCF file as MuJoCo compiles it: bodies, sites and joints, and on demand the masses
+and the geoms that collide. Each is compiled by itself, so that only the meshes it needs are opened.
+"""
 
 from __future__ import annotations
 
+import itertools
 import math
 import os
-from functools import cache
+from functools import cache, partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,10 +16,15 @@ import numpy as np
 from ee_control.errors import RobotError, SimulatorImportError
 from ee_control.robot.mjcf_size import check_size
 from ee_control.robot.tree import (
+    MASSLESS,
     Edge,
     Floats,
+    Geometry,
+    Inertial,
     Joint,
+    Masses,
     Mimic,
+    Shape,
     Tree,
     check_count,
     pose_matrix,
@@ -29,12 +38,15 @@ _NOT_KINEMATIC = (
     *("lights", "meshes", "hfields", "materials", "textures"),
 )
 _FREE, _BALL, _SLIDE, _HINGE = range(4)  # mjtJoint
+_PLANE, _HEIGHT_FIELD, _SPHERE, _CAPSULE, _ELLIPSOID, _CYLINDER, _BOX, _MESH = range(8)  # mjtGeom
+_NEVER, _ALWAYS = 0, 1  # mjtInertiaFromGeom
+_ON_JOINT = 0  # mjtTrn
 
 
 def read_mjcf(path: str | os.PathLike[str]) -> Tree:
     source, text = read_file(path, "MJCF")
     check_size(source, text)
-    model = _compile(source, text.encode())
+    model = _compile_kinematics(source, text.encode())
     try:
         model.names.decode()
     except UnicodeDecodeError as problem:
@@ -43,8 +55,7 @@ def read_mjcf(path: str | os.PathLike[str]) -> Tree:
             f"{source}: A name that starts with {name!r}, in a file that this one refers to, is "
             "not UTF-8. Save that file as UTF-8."
         ) from None
-    bodies = [model.body(i).name or f"body #{i}" for i in range(model.nbody)]
-    joints = [model.joint(i).name or f"joint #{i}" for i in range(model.njnt)]
+    bodies, joints = _names(model)
     links = [name for i, name in enumerate(bodies) if model.body(i).name]
     edges: list[Edge] = []
     placed: dict[str, tuple[Floats, int | None]] = {}
@@ -85,10 +96,17 @@ def read_mjcf(path: str | os.PathLike[str]) -> Tree:
 
     unnamed = {edge.child for edge in edges}.difference(links)
     floating = {bodies[body] for body in model.jnt_bodyid[model.jnt_type == _FREE]}
-    return Tree(source, links, edges, read_joint, unnamed, floating)
+    geometry, masses = partial(_geometry, source, text.encode()), partial(_masses, text.encode())
+    return Tree(source, links, edges, read_joint, unnamed, floating, geometry, masses)
 
 
-def read_spec(source: str, data: bytes) -> Any:
+def _names(model: Any) -> tuple[list[str], list[str]]:
+    """Of the bodies and of the joints."""
+    bodies = [model.body(i).name or f"body #{i}" for i in range(model.nbody)]
+    return bodies, [model.joint(i).name or f"joint #{i}" for i in range(model.njnt)]
+
+
+def _read_spec(source: str, data: bytes) -> Any:
     """The ``MjSpec`` of a file whose size has been checked."""
     try:
         import mujoco
@@ -104,16 +122,16 @@ def read_spec(source: str, data: bytes) -> Any:
     try:
         spec = mujoco.MjSpec.from_file(as_xml, include={as_xml: data})
     except (ValueError, mujoco.FatalError) as problem:
-        raise refused(source, problem) from None
+        raise _refused(source, problem) from None
     # Again, for what the text does not show, such as the points in a <flexcomp>'s mesh.
     check_count(source, len(spec.joints), "joints")
     check_count(source, len(spec.bodies), "bodies")
     return spec
 
 
-def _compile(source: str, data: bytes) -> Any:
+def _compile_kinematics(source: str, data: bytes) -> Any:
     """An ``MjModel`` of the kinematics alone, for which no mesh or texture is opened."""
-    spec = read_spec(source, data)
+    spec = _read_spec(source, data)
     import mujoco
 
     try:
@@ -122,7 +140,7 @@ def _compile(source: str, data: bytes) -> Any:
                 spec.delete(equality)
         # Geoms are many, and each deletion walks the whole model, so they become plain spheres.
         for geom in spec.geoms:
-            make_massless_sphere(geom)
+            _make_massless_sphere(geom)
         for kind in _NOT_KINEMATIC:
             for element in getattr(spec, kind):
                 spec.delete(element)
@@ -137,10 +155,20 @@ def _compile(source: str, data: bytes) -> Any:
         spec.compiler.fusestatic = False
         return spec.compile()
     except (ValueError, mujoco.FatalError) as problem:
-        raise refused(source, problem) from None
+        raise _refused(source, problem) from None
 
 
-def make_massless_sphere(geom: Any) -> None:
+def _compile_without_visuals(spec: Any) -> Any:
+    for element in (*spec.geoms, *spec.sites, *spec.tendons, *spec.flexes):
+        element.material = ""
+    for element in (*spec.lights, *spec.skins, *spec.materials, *spec.textures):
+        spec.delete(element)
+    # Either would move the frames that the joints' reader leaves where they are.
+    spec.compiler.fusestatic = spec.compiler.alignfree = False
+    return spec.compile()
+
+
+def _make_massless_sphere(geom: Any) -> None:
     """So that compiling opens no file for it."""
     import mujoco
 
@@ -149,7 +177,7 @@ def make_massless_sphere(geom: Any) -> None:
     geom.fromto, geom.mass, geom.plugin.active = [math.nan] * 6, 0.0, False
 
 
-def refused(source: str, problem: Exception) -> RobotError:
+def _refused(source: str, problem: Exception) -> RobotError:
     cause = " ".join(str(problem).replace(".main.xml", "").split())
     return RobotError(f"{source}: MuJoCo cannot read the file: {cause}")
 
@@ -216,3 +244,124 @@ def _joint(model: Any, joint: int, child_in_parent: Floats, names: list[str]) ->
         mimic,
         tuple(pivot.tolist()),
     )
+
+
+def _masses(data: bytes, tree: Tree) -> Masses:
+    model = _compile_masses(tree.source, _read_spec(tree.source, data))
+    bodies, joints = ({name: i for i, name in enumerate(names)} for names in _names(model))
+
+    def inertial_of(link: str) -> Inertial:
+        if (body := bodies.get(link)) is None:  # A site, or what lies between a body's joints.
+            return MASSLESS
+        frame = pose_matrix(model.body_ipos[body], model.body_iquat[body])
+        return Inertial(float(model.body_mass[body]), frame, np.diag(model.body_inertia[body]))
+
+    return Masses(
+        tree,
+        inertial_of,
+        lambda joint: float(model.dof_armature[model.jnt_dofadr[joints[joint]]]),
+        lambda joint: _max_effort(model, joints[joint]),
+    )
+
+
+def _compile_masses(source: str, spec: Any) -> Any:
+    """An ``MjModel`` for which a mesh is opened only if a body gets its mass from that."""
+    import mujoco
+
+    from_geoms = spec.compiler.inertiafromgeom
+    try:
+        for geom in spec.geoms:
+            has_own = geom.parent.explicitinertial or geom.parent is spec.worldbody
+            is_weighed = from_geoms == _ALWAYS or (from_geoms != _NEVER and not has_own)
+            if not is_weighed or geom.mass == 0:
+                _make_massless_sphere(geom)
+        used = {geom.meshname for geom in spec.geoms}
+        for mesh in [x for x in spec.meshes if (x.name or Path(x.file).stem) not in used]:
+            spec.delete(mesh)
+        return _compile_without_visuals(spec)
+    except (ValueError, mujoco.FatalError) as problem:
+        raise _refused(f"{source}: The inertias are missing or faulty", problem) from None
+
+
+def _max_effort(model: Any, joint: int) -> float:
+    """What the joint's actuators can give in both directions, within its own force range."""
+
+    def both_ways(is_limited: Any, ends: Any) -> float:
+        return float(np.abs(ends).min()) if is_limited and ends[0] < 0 < ends[1] else math.inf
+
+    efforts = []
+    acts_here = (model.actuator_trntype == _ON_JOINT) & (model.actuator_trnid[:, 0] == joint)
+    for i in np.flatnonzero(acts_here):
+        force = both_ways(model.actuator_forcelimited[i], model.actuator_forcerange[i])
+        # Only a plain motor's control is a force. A servo's is a position or a velocity.
+        if not (model.actuator_biastype[i] or model.actuator_gaintype[i]):
+            control = both_ways(model.actuator_ctrllimited[i], model.actuator_ctrlrange[i])
+            force = min(force, control * abs(model.actuator_gainprm[i, 0]))
+        efforts.append(force * abs(model.actuator_gear[i, 0]))
+    total = float(sum(efforts))
+    own = both_ways(model.jnt_actfrclimited[joint], model.jnt_actfrcrange[joint])
+    return min(own, total if total > 0 else math.inf)
+
+
+def _geometry(source: str, data: bytes) -> Geometry:
+    model = _compile_geoms(source, _read_spec(source, data))
+    names = _names(model)[0]
+    paired = {*model.pair_geom1.tolist(), *model.pair_geom2.tolist()}
+    shapes: dict[str, list[Shape]] = {}
+    types, affinities = [0] * model.nbody, [0] * model.nbody
+    for geom, body in enumerate(model.geom_bodyid.tolist()):
+        collides = model.geom_contype[geom] or model.geom_conaffinity[geom] or geom in paired
+        is_ground = model.geom_type[geom] in (_PLANE, _HEIGHT_FIELD)
+        if is_ground or not collides:
+            continue
+        in_body = pose_matrix(model.geom_pos[geom], model.geom_quat[geom])
+        try:
+            shape = _shape(model, geom).moved(in_body).checked()
+        except ValueError as problem:
+            raise RobotError(f"{source}: A geom of body {names[body]!r}: {problem}") from None
+        shapes.setdefault(names[body], []).append(shape)
+        types[body] |= int(model.geom_contype[geom])
+        affinities[body] |= int(model.geom_conaffinity[geom])
+
+    solid = [body for body, name in enumerate(names) if name in shapes]
+    skipped = {
+        frozenset((a, b))
+        for a, b in itertools.combinations(solid, 2)
+        if not (types[a] & affinities[b] or types[b] & affinities[a])
+    }
+    skipped |= {frozenset(divmod(int(both), 1 << 16)) for both in model.exclude_signature}
+    bodies = model.geom_bodyid[[model.pair_geom1, model.pair_geom2]]
+    skipped -= set(map(frozenset, bodies.T.tolist()))
+    return Geometry(shapes, frozenset(frozenset(names[i] for i in pair) for pair in skipped))
+
+
+def _compile_geoms(source: str, spec: Any) -> Any:
+    import mujoco
+
+    try:
+        return _compile_without_visuals(spec)
+    except (ValueError, mujoco.FatalError) as problem:
+        files = {mesh.name or Path(mesh.file).stem: Path(mesh.file).name for mesh in spec.meshes}
+        for geom in spec.geoms:
+            if (file := files.get(geom.meshname)) and file in str(problem):
+                raise _refused(f"{source}: Body {geom.parent.name!r}", problem) from None
+        raise _refused(source, problem) from None
+
+
+def _shape(model: Any, geom: int) -> Shape:
+    kind, size = model.geom_type[geom], model.geom_size[geom]
+    if kind == _SPHERE:
+        return Shape.sphere(size[0])
+    if kind == _CAPSULE:
+        return Shape.capsule(size[0], size[1])
+    if kind == _CYLINDER:
+        return Shape.cylinder(size[0], size[1])
+    if kind == _BOX:
+        return Shape.box(size)
+    if kind == _ELLIPSOID:
+        return Shape.ellipsoid(size)
+    if kind == _MESH:
+        mesh = model.geom_dataid[geom]
+        first, count = model.mesh_vertadr[mesh], model.mesh_vertnum[mesh]
+        return Shape(np.array(model.mesh_vert[first : first + count], dtype=np.float64))
+    raise ValueError("it is a signed distance field, which has no convex hull to enclose.")

@@ -35,9 +35,9 @@ class _TooManyElements(Exception):
 
 def check_size(source: str, text: str) -> None:
     """Faults of any other kind are left to MuJoCo, which words them better."""
-    survey = _Survey(source)
+    counter = _Counter(source)
     try:
-        survey.model(os.path.expanduser(source), text, ())
+        counter.model(os.path.expanduser(source), text, ())
     except _TooManyElements:
         raise RobotError(
             f"{source}: The robot has over {MOST_ELEMENTS} elements with its includes and copies, "
@@ -45,7 +45,7 @@ def check_size(source: str, text: str) -> None:
         ) from None
 
 
-class _Survey:
+class _Counter:
     def __init__(self, source: str) -> None:
         self._source, self._elements_read, self._elements_built = source, 0, 0
         self._texts: dict[str, str] = {}

@@ -1,9 +1,12 @@
-"""A robot as a tree of links: what every reader produces."""
+"""A robot as a tree of links, with joints, shapes and masses: what every reader produces."""
 
 from __future__ import annotations
 
+import importlib
+import itertools
+import math
 import os
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -13,7 +16,7 @@ import numpy as np
 from bs4 import UnicodeDammit
 from numpy.typing import NDArray
 
-from ee_control.errors import RobotError, unknown_choice
+from ee_control.errors import RobotError, SimulatorImportError, unknown_choice
 
 Floats = NDArray[np.float64]
 
@@ -22,6 +25,8 @@ MOST_BYTES = 8 * 2**20
 MOST_JOINTS = 2000
 MOST_DEPTH = 256
 """Of nested XML elements, of joints below the root, and of mimic joints that follow each other."""
+_CYLINDER_SIDES = 24
+_LARGEST_SHAPE_M = 1000.0
 
 
 class Edge(NamedTuple):
@@ -56,6 +61,86 @@ class Joint:
     max_velocity: float = np.inf
 
 
+class Shape(NamedTuple):
+    """All points within ``radius_m`` of the convex hull of ``points``, which is ``(V, 3)``."""
+
+    points: Floats
+    radius_m: float = 0.0
+
+    @classmethod
+    def box(cls, half_size: Any) -> Shape:
+        return cls(np.array(list(itertools.product((-1.0, 1.0), repeat=3))) * half_size)
+
+    @classmethod
+    def sphere(cls, radius_m: float) -> Shape:
+        return cls(np.zeros((1, 3)), float(radius_m))
+
+    @classmethod
+    def capsule(cls, radius_m: float, half_length_m: float, axis: int = 2) -> Shape:
+        return cls(np.outer((-half_length_m, half_length_m), np.eye(3)[axis]), float(radius_m))
+
+    @classmethod
+    def cylinder(cls, radius_m: float, half_length_m: float, axis: int = 2) -> Shape:
+        """A prism that contains the cylinder."""
+        angles = np.arange(_CYLINDER_SIDES) * 2 * np.pi / _CYLINDER_SIDES
+        ring = np.c_[np.cos(angles), np.sin(angles)] * radius_m / np.cos(np.pi / _CYLINDER_SIDES)
+        ends = [np.c_[ring, np.full(len(ring), z)] for z in (-half_length_m, half_length_m)]
+        return cls(np.roll(np.vstack(ends), axis - 2, axis=1))
+
+    @classmethod
+    def ellipsoid(cls, radii_m: Any) -> Shape:
+        """A polytope that contains the ellipsoid: a polygon around a circle, turned about z."""
+        ring = cls.cylinder(1.0, 0.0).points[:_CYLINDER_SIDES]
+        meridian = ring[ring[:, 0] > -1e-9]
+        return cls(np.vstack([ring * across + (0, 0, z) for across, z, _ in meridian]) * radii_m)
+
+    def moved(self, pose: Floats) -> Shape:
+        return Shape(self.points @ pose[:3, :3].T + pose[:3, 3], self.radius_m)
+
+    def checked(self) -> Shape:
+        """Raises a ``ValueError``, to which the caller adds whose shape it is."""
+        points, largest_m = self.points, _LARGEST_SHAPE_M
+        if points.ndim != 2 or points.shape[1] != 3 or not len(points):
+            raise ValueError("it has no points in three dimensions.")
+        if not (np.abs(points).max() < largest_m and 0 <= self.radius_m < largest_m):
+            raise ValueError(f"its size is negative, not finite, or over {largest_m:.0f} m.")
+        return self
+
+
+class Geometry(NamedTuple):
+    shapes_in_link: Mapping[str, Sequence[Shape]]
+    skipped: frozenset[frozenset[str]] = frozenset()
+    """The pairs of links that the description excludes from collisions."""
+    only_visual: tuple[str, ...] = ()
+    """The links that can be seen, and have no collision geometry."""
+
+
+class Inertial(NamedTuple):
+    """One link's mass properties. Each may have leading axes, as for many environments."""
+
+    mass_kg: Any
+    frame_in_link: Floats
+    """``(..., 4, 4)``, with its origin at the centre of mass."""
+    tensor: Floats
+    """``(..., 3, 3)`` kg·m², about that origin and in that frame's axes."""
+
+
+MASSLESS = Inertial(0.0, np.eye(4), np.zeros((3, 3)))
+
+
+class Masses(NamedTuple):
+    """Links and joints are read on demand, so that a fault in one that stands still is harmless."""
+
+    tree: Tree
+    inertial_of: Callable[[str], Inertial] = lambda link: MASSLESS
+    armature_of: Callable[[str], float] = lambda joint: 0.0
+    """A joint's rotor inertia, in kg·m² or kg."""
+    max_effort_of: Callable[[str], float] = lambda joint: math.inf
+    """In N·m or N, and infinite where none is stated."""
+    without_inertial: frozenset[str] = frozenset()
+    """The links that have geometry, and are massless only because they state no mass."""
+
+
 @dataclass(frozen=True)
 class Tree:
     source: str
@@ -68,6 +153,9 @@ class Tree:
     """Links that a reader made up, which cannot be a base or a tip."""
     floating_links: Collection[str] = ()
     """Links that move freely in the root's frame. Each is the default base of those below it."""
+    read_geometry: Callable[[], Geometry] = lambda: Geometry({})
+    read_masses: Callable[[Tree], Masses] = Masses
+    """These two may open meshes, which kinematics never needs."""
 
     def error(self, message: str) -> RobotError:
         return RobotError(f"{self.source}: {message}")
@@ -174,6 +262,17 @@ def read_file(path: str | os.PathLike[str], kind: str) -> tuple[str, str]:
 def check_count(source: str, count: int, what: str) -> None:
     if count > MOST_JOINTS:
         raise RobotError(f"{source}: The robot has {count} {what}; the limit is {MOST_JOINTS}.")
+
+
+def require(package: str) -> None:
+    """One of the "collision" extra, which is imported only when shapes are needed."""
+    try:
+        importlib.import_module(package)
+    except ImportError as problem:
+        raise SimulatorImportError(
+            f"Collision shapes need {package}, which does not import: {problem}. "
+            'Install ee_control with its "collision" extra.'
+        ) from problem
 
 
 def _unknown(what: str, name: object, choices: Iterable[str]) -> str:

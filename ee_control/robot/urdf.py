@@ -1,11 +1,14 @@
-"""Read the links and joints of a URDF file, and nothing else in it."""
+"""Read a URDF file: its links and joints, and on demand its masses, shapes, meshes and SRDF."""
 
 from __future__ import annotations
 
 import math
 import os
 import re
-from functools import cache
+from collections.abc import Collection, Sequence
+from functools import cache, partial
+from pathlib import Path
+from urllib.parse import unquote
 from xml.etree.ElementTree import Element, TreeBuilder
 from xml.parsers import expat
 
@@ -13,17 +16,26 @@ import numpy as np
 
 from ee_control.errors import RobotError, unknown_choice
 from ee_control.robot.tree import (
+    MASSLESS,
     MOST_DEPTH,
     Edge,
     Floats,
+    Geometry,
+    Inertial,
     Joint,
+    Masses,
     Mimic,
+    Shape,
     Tree,
     check_count,
     read_file,
+    require,
 )
 
 _JOINT_TYPES = ("revolute", "continuous", "prismatic", "fixed")
+_SHAPE_TYPES = ("mesh", "box", "cylinder", "sphere", "capsule")
+_PACKAGE_SCHEMES = ("package", "model")
+_TENSOR_ATTRIBUTES = (("ixx", "ixy", "ixz"), ("ixy", "iyy", "iyz"), ("ixz", "iyz", "izz"))
 _XACRO_ADVICE = "Expand the file with xacro first."
 
 
@@ -57,7 +69,8 @@ def read_urdf(path: str | os.PathLike[str]) -> Tree:
         except ValueError as problem:
             raise RobotError(f"{source}: Joint {name!r}: {problem}") from None
 
-    return Tree(source, links, edges, read_joint)
+    geometry, masses = partial(_geometry, source, robot), partial(_masses, robot)
+    return Tree(source, links, edges, read_joint, read_geometry=geometry, read_masses=masses)
 
 
 def parse_xml(source: str, text: str) -> Element:
@@ -111,11 +124,11 @@ def _joint(element: Element) -> Joint:
     joint_type = element.get("type", "")
     if joint_type not in _JOINT_TYPES:
         raise ValueError(unknown_choice("type", joint_type, _JOINT_TYPES))
-    child_in_parent = read_origin(element)
+    child_in_parent = _origin(element)
     if joint_type == "fixed":
         return Joint("fixed", child_in_parent)
 
-    axis = read_numbers(element.find("axis"), "xyz", (1.0, 0.0, 0.0))
+    axis = _numbers(element.find("axis"), "xyz", (1.0, 0.0, 0.0))
     length = math.hypot(*axis)
     if length == 0.0:
         raise ValueError("<axis xyz> is zero; a moving joint needs a direction.")
@@ -129,15 +142,15 @@ def _joint(element: Element) -> Joint:
         lower,
         upper,
         _mimic(element.find("mimic")),
-        max_velocity=_max_velocity(element),
+        max_velocity=_stated_limit(element, "velocity"),
     )
 
 
-def read_origin(element: Element) -> Floats:
+def _origin(element: Element) -> Floats:
     """``(4, 4)``: the pose that the element's ``<origin>`` states."""
     origin, pose = element.find("origin"), np.eye(4)
-    pose[:3, :3] = _rpy_matrix(*read_numbers(origin, "rpy", (0.0, 0.0, 0.0)))
-    pose[:3, 3] = read_numbers(origin, "xyz", (0.0, 0.0, 0.0))
+    pose[:3, :3] = _rpy_matrix(*_numbers(origin, "rpy", (0.0, 0.0, 0.0)))
+    pose[:3, 3] = _numbers(origin, "xyz", (0.0, 0.0, 0.0))
     return pose
 
 
@@ -148,31 +161,31 @@ def _limits(joint: Element) -> tuple[float, float]:
             f'a {joint.get("type")} joint needs <limit lower="..." upper="...">. '
             'For a joint that turns freely, use type="continuous".'
         )
-    (lower,) = read_numbers(limit, "lower", (0.0,), also=-math.inf)
-    (upper,) = read_numbers(limit, "upper", (0.0,), also=math.inf)
+    (lower,) = _numbers(limit, "lower", (0.0,), also=-math.inf)
+    (upper,) = _numbers(limit, "upper", (0.0,), also=math.inf)
     if lower > upper:
         raise ValueError(f"<limit> has lower={lower} above upper={upper}.")
     return lower, upper
 
 
-def _max_velocity(joint: Element) -> float:
+def _stated_limit(joint: Element, attribute: str) -> float:
     """Exporters write 0, -1 or a placeholder where they know of no limit."""
     try:
-        (velocity,) = read_numbers(joint.find("limit"), "velocity", (0.0,))
+        (limit,) = _numbers(joint.find("limit"), attribute, (0.0,))
     except ValueError:
         return math.inf
-    return velocity if velocity > 0 else math.inf
+    return limit if limit > 0 else math.inf
 
 
 def _mimic(element: Element | None) -> Mimic | None:
     if element is None:
         return None
-    (multiplier,) = read_numbers(element, "multiplier", (1.0,))
-    (offset,) = read_numbers(element, "offset", (0.0,))
+    (multiplier,) = _numbers(element, "multiplier", (1.0,))
+    (offset,) = _numbers(element, "offset", (0.0,))
     return Mimic(element.get("joint", ""), multiplier, offset)
 
 
-def read_numbers(
+def _numbers(
     element: Element | None, attribute: str, default: tuple[float, ...], also: float | None = None
 ) -> tuple[float, ...]:
     """As many finite numbers as ``default`` has; ``also`` is an infinity that is allowed too."""
@@ -199,3 +212,190 @@ def _rpy_matrix(roll: float, pitch: float, yaw: float) -> Floats:
         return matrix
 
     return about(2, yaw) @ about(1, pitch) @ about(0, roll)
+
+
+def _masses(robot: Element, tree: Tree) -> Masses:
+    links, efforts = {x.get("name"): x for x in robot.findall("link")}, max_efforts(robot)
+
+    def inertial_of(link: str) -> Inertial:
+        element = links[link].find("inertial") if link in links else None
+        try:
+            return MASSLESS if element is None else _inertial(element)
+        except ValueError as problem:
+            raise tree.error(f"Link {link!r}: {problem}") from None
+
+    solid = {k: x for k, x in links.items() if {"visual", "collision"} & {part.tag for part in x}}
+    bare = frozenset(str(name) for name, link in solid.items() if link.find("inertial") is None)
+    return Masses(tree, inertial_of, lambda _: 0.0, lambda x: efforts.get(x, math.inf), bare)
+
+
+def max_efforts(robot: Element) -> dict[str, float]:
+    """In N·m or N, for the joints that state one."""
+    efforts = ((x.get("name", ""), _stated_limit(x, "effort")) for x in robot.findall("joint"))
+    return {name: effort for name, effort in efforts if effort < math.inf}
+
+
+def _inertial(element: Element) -> Inertial:
+    (mass,) = _numbers(element.find("mass"), "value", (-1.0,))
+    if mass < 0:
+        raise ValueError('<inertial> needs <mass value="...">, from 0 up.')
+    entries = element.find("inertia")
+    tensor = [[_numbers(entries, name, (0.0,))[0] for name in row] for row in _TENSOR_ATTRIBUTES]
+    return Inertial(mass, _origin(element), np.array(tensor))
+
+
+def _geometry(source: str, robot: Element) -> Geometry:
+    require("trimesh")
+    shapes: dict[str, list[Shape]] = {}
+    path, links = Path(source).expanduser().absolute(), robot.findall("link")
+    meshes = _MeshFinder(
+        path, [x.get("filename", "") for link in links for x in link.findall(".//{*}mesh")]
+    )
+    for link in links:
+        name = link.get("name", "")
+        try:
+            own = [_shape(e, meshes).moved(_origin(e)) for e in link.findall("collision")]
+            shapes.setdefault(name, []).extend(map(Shape.checked, own))
+        except ValueError as problem:
+            raise RobotError(f"{source}: Link {name!r}, <collision>: {problem}") from None
+    seen = (link.get("name", "") for link in links if link.find("visual") is not None)
+    return Geometry(shapes, _disabled_pairs(path, shapes), tuple(x for x in seen if not shapes[x]))
+
+
+def _shape(collision: Element, meshes: _MeshFinder) -> Shape:
+    elements = collision.findall("geometry/*")
+    if len(elements) != 1:
+        raise ValueError(f"its <geometry> must hold one shape, not {len(elements)}.")
+    (element,) = elements
+    kind = element.tag.rpartition(":")[2]  # Drake writes <drake:capsule>.
+
+    def sizes(attribute: str, count: int = 1) -> tuple[float, ...]:
+        values = _numbers(element, attribute, (-1.0,) * count)
+        if min(values) < 0:
+            raise ValueError(f"<{element.tag} {attribute}> is missing or negative.")
+        return values
+
+    if kind == "mesh":
+        path = meshes.find(element.get("filename", ""))
+        points = _read_vertices(path) * _numbers(element, "scale", (1.0, 1.0, 1.0))
+        try:
+            return Shape(points).checked()
+        except ValueError as problem:
+            raise ValueError(f"the mesh {path}: {problem}") from None
+    if kind == "box":
+        return Shape.box(np.array(sizes("size", 3)) / 2)
+    if kind == "sphere":
+        return Shape.sphere(*sizes("radius"))
+    if kind in ("cylinder", "capsule"):
+        make = Shape.cylinder if kind == "cylinder" else Shape.capsule
+        return make(sizes("radius")[0], sizes("length")[0] / 2)
+    raise ValueError(unknown_choice("shape", element.tag, _SHAPE_TYPES))
+
+
+def _disabled_pairs(urdf: Path, links: Collection[str]) -> frozenset[frozenset[str]]:
+    """From the SRDF of the same name, beside the URDF or in ``../srdf``; none without one."""
+    name = urdf.with_suffix(".srdf").name
+    for path in (urdf.parent / name, urdf.parent.parent / "srdf" / name):
+        if path.is_file():
+            return _read_srdf(path, links)
+    return frozenset()
+
+
+def _read_srdf(path: Path, links: Collection[str]) -> frozenset[frozenset[str]]:
+    source, text = read_file(path, "SRDF")
+    robot = parse_xml(source, text)
+    if robot.tag != "robot":
+        raise RobotError(f"{source}: The root element is <{robot.tag}>, not <robot>.")
+
+    def named(tag: str, *attributes: str) -> set[frozenset[str]]:
+        rows = [[e.get(key, "").strip() for key in attributes] for e in robot.findall(tag)]
+        if not all(map(all, rows)):
+            raise RobotError(f"{source}: Each <{tag}> needs {' and '.join(attributes)}.")
+        return set(map(frozenset, rows))
+
+    # Unknown links do no harm, and one SRDF often serves several variants of a robot.
+    with_all = {
+        one | {link} for one in named("disable_default_collisions", "link") for link in links
+    }
+    with_all -= named("enable_collisions", "link1", "link2")
+    return frozenset(with_all | named("disable_collisions", "link1", "link2"))
+
+
+class _MeshFinder:
+    """For one robot file. ``filenames`` are those of all its meshes, visual ones too, in order."""
+
+    def __init__(self, robot_file: Path, filenames: Sequence[str]) -> None:
+        self._folder, self._filenames = robot_file.parent, filenames
+        self._above = [self._folder, *self._folder.parents]
+
+    def find(self, filename: str) -> Path:
+        """Raises a ``ValueError`` if there is none."""
+        if not filename.strip():
+            raise ValueError("its <mesh> has no filename.")
+        candidates, (package, inside) = self._candidates(filename), _package_and_path(filename)
+        where = f"at {candidates[0]}"
+        if package is not None:
+            roots = (root for root in self._above if os.path.isfile(root / inside))
+            candidates += [root / inside for root in roots if self._is_package(root, package)]
+            where = (
+                f"in {self._folder}, the folders above it, ROS_PACKAGE_PATH or AMENT_PREFIX_PATH"
+            )
+        for path in filter(os.path.isfile, candidates):
+            return path
+        advice = f" {_XACRO_ADVICE}" if "$" in filename else ""
+        raise ValueError(f"the mesh {filename!r} is not {where}.{advice}")
+
+    def _candidates(self, filename: str) -> list[Path]:
+        """Where it lies if no folder was renamed."""
+        name = filename.strip().replace("\\", "/")
+        scheme, _, rest = name.partition("://")
+        if scheme == "file":  # Exporters write a space in a URL either way.
+            rest = rest.removeprefix("localhost")
+            return [self._folder / unquote(rest), self._folder / rest]
+        if scheme not in _PACKAGE_SCHEMES:
+            return [self._folder / name]
+        roots = [*self._above, *_folders_in("ROS_PACKAGE_PATH")]
+        roots += [prefix / "share" for prefix in _folders_in("AMENT_PREFIX_PATH")]
+        return [root / path for path in dict.fromkeys((rest, unquote(rest))) for root in roots]
+
+    def _is_package(self, root: Path, package: str) -> bool:
+        """Whether a folder above the file is that package under another name, as copies often are.
+        Another package, such as a gripper's, may well have a mesh of the same name."""
+        if (manifest := root / "package.xml").is_file():
+            return f"<name>{package}</name>".encode() in b"".join(manifest.read_bytes().split())
+        # The robot's own package has its first mesh, and then no mesh is found there by name.
+        others = (path for name in set(self._filenames) for path in self._candidates(name))
+        is_taken = any(os.path.isfile(path) and path.is_relative_to(root) for path in others)
+        return _package_and_path(self._filenames[0])[0] == package and not is_taken
+
+
+def _package_and_path(filename: str) -> tuple[str | None, str]:
+    scheme, _, rest = filename.strip().replace("\\", "/").partition("://")
+    package, _, inside = rest.partition("/")
+    return package if scheme in _PACKAGE_SCHEMES else None, unquote(inside)
+
+
+def _folders_in(variable: str) -> list[Path]:
+    return [Path(folder) for folder in os.environ.get(variable, "").split(os.pathsep) if folder]
+
+
+def _read_vertices(path: Path) -> Floats:
+    """``(V, 3)``. As in ROS, a Collada file's unit counts and its up axis does not."""
+    import trimesh
+
+    try:
+        scene = trimesh.load(str(path), force="scene", process=False, skip_materials=True)
+        parts = []
+        for node in scene.graph.nodes_geometry:
+            pose, name = scene.graph[node]
+            part = scene.geometry[name]
+            vertices = trimesh.transform_points(part.vertices, pose)
+            if path.suffix.lower() == ".dae" and part.units:
+                vertices = vertices * trimesh.units.unit_conversion(part.units, "meters")
+            parts.append(vertices)
+    except Exception as problem:  # Each format's parser fails in its own way.
+        advice = ' Install the "collision" extra.' if isinstance(problem, ImportError) else ""
+        raise ValueError(f"cannot read the mesh {path}: {problem!r}.{advice}") from None
+    if not sum(map(len, parts)):
+        raise ValueError(f"the mesh {path} is empty or damaged.")
+    return np.vstack(parts).astype(np.float64)

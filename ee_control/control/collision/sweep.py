@@ -28,7 +28,7 @@ The last two count ``Pairs.first_bodies`` and ``Pairs.paths``."""
 LINKS = "links"
 _NO_DISTANCE_M = 1e9
 Path = tuple[tuple[int, int], ...]
-"""The bodies whose joints lie between two bodies, each with -1 on the way up and 1 down."""
+"""The bodies whose joints lie between two bodies, each with -1 going up and 1 going down."""
 
 
 class Pairs(NamedTuple):
@@ -124,7 +124,7 @@ def look_up_of(xp: Arrays, pair: Array) -> LookUp:
 
 
 class FifthDerivatives:
-    """Of any point of a pair's second body, seen from its first, along a way of length 1.
+    """Of any point of a pair's second body, seen from its first, along a motion of length 1.
 
     Each link between the two adds its length times the fifth power of the joint moves that turn it.
     """
@@ -169,10 +169,10 @@ class FifthDerivatives:
         return xp.sum(each, axis=1)
 
 
-# Prove that the straight joint-space way to a target is clear, or say how it is not.
+# Prove that the straight joint-space motion to a target is clear, or say how it is not.
 #
 # At the start, a plane parts the two shapes of each pair, and it stays fixed to the first body. The
-# way is clear if both ends of the capsule stay on their side of it. Each end's height along the way
+# motion is clear if both ends of the capsule stay on their side of it. Each end's height over time
 # is a quartic through five samples, up to a remainder that the joints' moves bound. A quartic stays
 # above its least Bézier control value, so those are checked, and not the samples.
 
@@ -201,7 +201,7 @@ class Start(NamedTuple):
 
 
 class Drives(NamedTuple):
-    """Allowances for joints that do not follow the straight way exactly. By default they do."""
+    """Allowances for joints that do not follow the straight motion exactly. By default they do."""
 
     margin_m_per_square_rad: float = 0.0
     """A long move is a fast one, and overshoots. The margin grows with its squared length."""
@@ -214,7 +214,7 @@ class Drives(NamedTuple):
 
 
 class Robot:
-    """What is the same for all ways of one robot."""
+    """What is the same for all motions of one robot."""
 
     def __init__(
         self, xp: Arrays, model: CollisionModel, pairs: Pairs, joints: int, drives: Drives
@@ -252,7 +252,7 @@ class Way:
 
     def worst(self, least_m: Array) -> Results:
         """The metres that the target must move to clear the worst pair, but at least ``least_m``;
-        and that pair. The way is clear if the first is not positive."""
+        and that pair. The motion is clear if the first is not positive."""
         tables = self._robot.pairs.tables.items()
         return self._xp.argmax(
             [(rows, partial(self._depth, kind)) for kind, rows in tables], least_m
@@ -263,13 +263,13 @@ class Way:
         unit; the pair's normal in the base frame; and how far within the margin it starts."""
         xp, robot, look_up = self._xp, self._robot, look_up_of(self._xp, pair)
         at_start = self._scene.separation_of(pair)
-        normals, rooms = (x[0] for x in self._rooms(at_start, look_up, turns=True))
+        normals, gaps = (x[0] for x in self._gaps(at_start, look_up, turns=True))
         remainders = self._remainders(look_up)[0]
-        depths = (remainders - xp.smallest(rooms)) * xp.constant(_LEVERS)
+        depths = (remainders - xp.smallest(gaps)) * xp.constant(_LEVERS)
         depth = xp.largest(depths)
 
         control = _shares_of(xp, xp.less_equal(depth, depths))
-        at_control = xp.sum(rooms * control, axis=1)
+        at_control = xp.sum(gaps * control, axis=1)
         end = _shares_of(xp, xp.less_equal(at_control, xp.smallest(at_control)))
         first_and_last = (0, _DEGREE)
         points = xp.sum(xp.take(look_up(self._ends, SECOND)[0], first_and_last) * end[:, None], 1)
@@ -291,15 +291,15 @@ class Way:
 
     def _depth(self, kind: str, look_up: LookUp) -> Array:
         xp = self._xp
-        _, rooms = self._rooms(self._scene.separation(kind, look_up), look_up, kind == LINKS)
-        depths = (self._remainders(look_up) - lower_end(xp, rooms)) * xp.constant(_LEVERS)
+        _, gaps = self._gaps(self._scene.separation(kind, look_up), look_up, kind == LINKS)
+        depths = (self._remainders(look_up) - lower_end(xp, gaps)) * xp.constant(_LEVERS)
         return xp.largest(xp.transpose(depths))
 
     def _remainders(self, look_up: LookUp) -> Array:
         return look_up(self._fifth_derivatives, BODY_PAIR)[:, None] * self._xp.constant(_REMAINDER)
 
-    def _rooms(self, at_start: Separation, look_up: LookUp, turns: bool) -> Results:
-        """The planes' ``(P, 5, 3)`` normals along the way, and the ``(P, 2, 4)`` control values of
+    def _gaps(self, at_start: Separation, look_up: LookUp, turns: bool) -> Results:
+        """The planes' ``(P, 5, 3)`` normals over time, and the ``(P, 2, 4)`` control values of
         how far each end is above the lowest that it may go: the margin, or the start."""
         xp, ends, normals = self._xp, look_up(self._ends, SECOND), at_start.normals[:, None]
         if turns:

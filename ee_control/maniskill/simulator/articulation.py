@@ -285,17 +285,17 @@ def _has_same_frames(a: Any, b: Any) -> bool:
 def _joint(joint: Any, limits: Any) -> Joint:
     """PhysX moves a joint along or about the x axis of a frame that both of its links carry."""
     joint_in_child = pose_matrix_of(joint.pose_in_child)
-    child_in_parent = _tidied(pose_matrix_of(joint.pose_in_parent) @ np.linalg.inv(joint_in_child))
+    child_in_parent = _snapped(pose_matrix_of(joint.pose_in_parent) @ np.linalg.inv(joint_in_child))
     if joint.type == "fixed":
         return Joint("fixed", child_in_parent)
     lower, upper = limits[0].tolist()
     return Joint(
         "prismatic" if joint.type == "prismatic" else "revolute",
         child_in_parent,
-        tuple(_tidied(joint_in_child)[:3, 0].tolist()),
+        tuple(_snapped(joint_in_child)[:3, 0].tolist()),
         lower,
         upper,
-        pivot_in_child=tuple(_tidied(joint_in_child)[:3, 3].tolist()),
+        pivot_in_child=tuple(_snapped(joint_in_child)[:3, 3].tolist()),
     )
 
 
@@ -303,7 +303,7 @@ def pose_matrix_of(pose: Any) -> Floats:
     return np.asarray(pose.to_transformation_matrix(), dtype=np.float64)
 
 
-def _tidied(transform: Floats) -> Floats:
+def _snapped(transform: Floats) -> Floats:
     """Also restores lengths of whole hundredths of a millimetre, as most files give them. A new
     centre of mass then leaves the chain as it is, and compiles no new kernel."""
     whole, lengths = np.round(transform), np.round(transform[:3, 3], 5)

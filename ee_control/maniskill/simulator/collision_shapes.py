@@ -14,11 +14,9 @@ from trimesh.bounds import oriented_bounds
 
 from ee_control.errors import InputError
 from ee_control.maniskill.simulator.articulation import pose_matrix_of, read_tree, tree_with_mimics
-from ee_control.robot.collision import geometry
 from ee_control.robot.collision.build import Description
-from ee_control.robot.collision.geometry import Geometry, Shape
 from ee_control.robot.collision.model import Point
-from ee_control.robot.tree import Mimic
+from ee_control.robot.tree import Geometry, Mimic, Shape
 
 _X_AXIS = 0
 """PhysX's capsules and cylinders lie along it, and its planes face it."""
@@ -61,7 +59,7 @@ def description_of(
     shapes = {}
     for name, own in loaded.items():
         try:
-            shapes[name] = [geometry.checked(_convex_shape(shape)) for shape in own]
+            shapes[name] = [_convex_shape(shape).checked() for shape in own]
         except ValueError as problem:
             raise tree.error(f"A collision shape of link {name!r}: {problem}") from None
     groups = {name: {tuple(s.get_collision_groups()) for s in own} for name, own in loaded.items()}
@@ -136,13 +134,13 @@ def _convex_shape(shape: Any) -> Shape:
     if isinstance(shape, physx.PhysxCollisionShapePlane):
         raise ValueError("it is a plane, which no capsule can contain.")
     if isinstance(shape, physx.PhysxCollisionShapeBox):
-        own = geometry.box(shape.half_size)
+        own = Shape.box(shape.half_size)
     elif isinstance(shape, physx.PhysxCollisionShapeSphere):
-        own = geometry.sphere(shape.radius)
+        own = Shape.sphere(shape.radius)
     elif isinstance(shape, physx.PhysxCollisionShapeCapsule):
-        own = geometry.capsule(shape.radius, shape.half_length, _X_AXIS)
+        own = Shape.capsule(shape.radius, shape.half_length, _X_AXIS)
     elif isinstance(shape, physx.PhysxCollisionShapeCylinder):
-        own = geometry.cylinder(shape.radius, shape.half_length, _X_AXIS)
+        own = Shape.cylinder(shape.radius, shape.half_length, _X_AXIS)
     else:
         own = Shape(np.asarray(shape.vertices, dtype=np.float64) * shape.scale)
     return own.moved(pose_matrix_of(shape.local_pose))

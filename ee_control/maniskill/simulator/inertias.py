@@ -12,8 +12,7 @@ from ee_control.maniskill.simulator import articulation
 from ee_control.robot.chain import Chain, with_joints
 from ee_control.robot.inertia import multibody
 from ee_control.robot.inertia.multibody import Multibody, Skeleton
-from ee_control.robot.inertia.readers import Inertial
-from ee_control.robot.tree import Floats
+from ee_control.robot.tree import Floats, Inertial
 
 
 class SimulatedBodies(NamedTuple):

@@ -1,25 +1,20 @@
 """From a robot's description to its collision model, by way of the disk cache.
 
-The modules that need trimesh or SciPy are imported late, so that importing this one is free.
+The modules that need SciPy are imported late, so that importing this one is free.
 """
 
 from __future__ import annotations
 
 import hashlib
-import importlib
 import json
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ee_control.cache import cached
-from ee_control.errors import RobotError, SimulatorImportError
-from ee_control.robot.chain import Chain
-from ee_control.robot.collision.geometry import Geometry
+from ee_control.robot.chain import Chain, source_tree
 from ee_control.robot.collision.model import CollisionModel, Hull, LinkCapsule, Pair
-from ee_control.robot.mjcf import read_mjcf
-from ee_control.robot.tree import Tree
-from ee_control.robot.urdf import read_urdf
+from ee_control.robot.tree import Geometry, Tree, require
 
 if TYPE_CHECKING:
     from ee_control.robot.collision.solids import Robot
@@ -53,7 +48,7 @@ def large_other_joints(
 
     The model has them standing still, unless ``with_joints`` adds them to the chain.
     """
-    _require("scipy")
+    require("scipy")
     from ee_control.robot.collision.solids import collision_bodies
 
     tree, geometry = description or read_description(chain)
@@ -62,24 +57,12 @@ def large_other_joints(
 
 
 def read_description(chain: Chain) -> Description:
-    if chain._file is None:
-        raise RobotError(
-            "This chain does not know its file, which has the collision geometry. "
-            "Read it again with Chain.from_urdf or Chain.from_mjcf."
-        )
-    path = Path(chain._file.absolute_path)
-    if chain._file.kind == "MJCF":
-        from ee_control.robot.collision.mjcf_geometry import read_mjcf_geometry
-
-        return read_mjcf(path), read_mjcf_geometry(path)
-    _require("trimesh")
-    from ee_control.robot.collision.urdf_geometry import read_urdf_geometry
-
-    return read_urdf(path), read_urdf_geometry(path)
+    tree = source_tree(chain, "collision geometry")
+    return tree, tree.read_geometry()
 
 
 def robot_to_fit(chain: Chain, tools: Tools = (), description: Description | None = None) -> Robot:
-    _require("scipy")
+    require("scipy")
     from ee_control.robot.collision.solids import collision_robot
 
     return collision_robot(*(description or read_description(chain)), chain, tools)
@@ -95,13 +78,3 @@ def _identity(robot: Robot) -> list[str]:
         content.update(points.tobytes())
     rest = robot.bodies, robot.lower, robot.upper, robot.tips, sorted(map(sorted, robot.skipped))
     return ["collision model", content.hexdigest(), repr(rest)]
-
-
-def _require(package: str) -> None:
-    try:
-        importlib.import_module(package)
-    except ImportError as problem:
-        raise SimulatorImportError(
-            f"Collision shapes need {package}, which does not import: {problem}. "
-            'Install ee_control with its "collision" extra.'
-        ) from problem

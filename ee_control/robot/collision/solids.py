@@ -1,4 +1,7 @@
-"""The convex solids of each body, and how far capsules may stick out of them."""
+"""The geometry of a body tree as convex solids, and how far capsules may stick out of them.
+
+A *finger* is a small limb off the chain. Its shapes are swept over all of its joints' positions.
+"""
 
 from __future__ import annotations
 
@@ -27,11 +30,16 @@ from ee_control.robot.bodies import (
     serial,
 )
 from ee_control.robot.chain import Chain
-from ee_control.robot.collision.convex import Polytope, directions, hollow_m, hull, simplified
-from ee_control.robot.collision.enclosing import Bounds
-from ee_control.robot.collision.geometry import Geometry, Shape, checked, transformed
+from ee_control.robot.collision.convex import (
+    Planes,
+    Polytope,
+    concavity_m,
+    directions,
+    hull,
+    simplified,
+)
 from ee_control.robot.collision.model import Hull, Point
-from ee_control.robot.tree import Floats, Tree
+from ee_control.robot.tree import Floats, Geometry, Shape, Tree
 
 _TOLERANCE = 0.02
 """How far a capsule may stick out, as a share of the robot's size."""
@@ -134,7 +142,7 @@ def collision_robot(
         body, tip_in_body = found.links[tip]
         for points, radius_m in hulls:
             try:
-                shape = checked(Shape(np.array(points, dtype=np.float64), float(radius_m)))
+                shape = Shape(np.array(points, dtype=np.float64), float(radius_m)).checked()
             except ValueError as problem:
                 raise tree.error(f"A shape of the tool at {tip!r}: {problem}") from None
             pieces.append(Piece("tool", body, shape.moved(tip_in_body)))
@@ -253,7 +261,7 @@ def solids_of(robot: Robot, tolerance_m: float) -> list[Solid]:
     return solids
 
 
-def bounds_of(solids: Sequence[Solid]) -> Bounds:
+def support_planes(solids: Sequence[Solid]) -> Planes:
     """Of some solids of one body together: planes all around, and along their largest faces."""
     a, b, c = np.vstack([s.polytope.vertices[s.polytope.triangles] for s in solids]).swapaxes(0, 1)
     largest = np.argsort(-np.linalg.norm(np.cross(b - a, c - a), axis=1), kind="stable")
@@ -262,7 +270,7 @@ def bounds_of(solids: Sequence[Solid]) -> Bounds:
     reach_m = [(s.polytope.vertices @ normals.T).max(axis=0) + s.radius_m for s in solids]
     around = np.column_stack([normals, np.max(reach_m, axis=0), np.ones(len(normals))])
     planes = np.vstack([around, *solids[0].far_ends])
-    return Bounds(planes[:, :3], planes[:, 3], planes[:, 4])
+    return Planes(planes[:, :3], planes[:, 3], planes[:, 4])
 
 
 def _poses_at_rest(robot: Robot) -> Floats:
@@ -285,7 +293,7 @@ def _joined(
                 if radius_m != other_radius_m or _are_apart(polytope, other, 2 * tolerance_m):
                     continue
                 both = hull(np.vstack([polytope.vertices, other.vertices]))
-                if hollow_m(both, members + others) <= tolerance_m:
+                if concavity_m(both, members + others) <= tolerance_m:
                     names = tuple(dict.fromkeys(itertools.chain(other_links, links)))
                     groups[index] = names, both, radius_m, members + others
                     break
@@ -311,7 +319,9 @@ def _with_tight_fingertips(
     }
     if not in_hand:
         return solids
-    points = {i: transformed(pose, solids[i].polytope.vertices) for i, pose in in_hand.items()}
+    points = {
+        i: Shape(solids[i].polytope.vertices).moved(pose).points for i, pose in in_hand.items()
+    }
     forward = np.array(tip_in_body)
     if np.linalg.norm(forward) < 0.01:
         every = np.vstack(list(points.values()))

@@ -24,8 +24,7 @@ from ee_control.robot.bodies import (
 )
 from ee_control.robot.bodies import Body as TreeBody
 from ee_control.robot.chain import Chain
-from ee_control.robot.inertia.readers import Inertial
-from ee_control.robot.tree import Floats, Tree
+from ee_control.robot.tree import Floats, Inertial, Tree
 
 # The columns of a row of inertias.
 MASS, CENTRE, TENSOR, ARMATURE, HAS_WEIGHT = 0, slice(1, 4), slice(4, 10), 10, 11
