@@ -10,21 +10,15 @@ from typing import Any
 
 import numpy as np
 
-from ee_control.program.arrays import Array, Arrays
+from ee_control.program.arrays import Array, Arrays, as_tuples
 
 SHORTEST = 1e-3
 """A quaternion that is shorter than this is taken for a mistake, not for a rotation."""
 
-
-def _frozen(table: Any) -> Any:
-    """As nested tuples, which a backend can look up."""
-    return tuple(map(_frozen, table)) if np.ndim(table) else float(table)
-
-
 # Entry (i, j) of the matrix that multiplies by a quaternion is a sign times its component i ^ j.
 _PRODUCT_INDICES = tuple(i ^ j for i in range(4) for j in range(4))
 _PRODUCT_SIGNS = np.array([[1, -1, -1, -1], [1, 1, -1, 1], [1, 1, 1, -1], [1, -1, 1, 1]])
-_TIMES, _TIMES_INVERSE = _frozen(_PRODUCT_SIGNS), _frozen(_PRODUCT_SIGNS * [1, -1, -1, -1])
+_TIMES, _TIMES_INVERSE = as_tuples(_PRODUCT_SIGNS), as_tuples(_PRODUCT_SIGNS * [1, -1, -1, -1])
 
 
 def _outer_product_terms() -> Any:
@@ -35,10 +29,10 @@ def _outer_product_terms() -> Any:
         term[0, 0] = np.trace(matrix)
         term[0, 1:] = term[1:, 0] = skew[2, 1], skew[0, 2], skew[1, 0]
         term[1:, 1:] = matrix + matrix.T - np.trace(matrix) * np.eye(3)
-    return _frozen(terms)
+    return as_tuples(terms)
 
 
-_OUTER_PRODUCT_TERMS, _IDENTITY = _outer_product_terms(), _frozen(np.eye(4))
+_OUTER_PRODUCT_TERMS, _IDENTITY = _outer_product_terms(), as_tuples(np.eye(4))
 
 
 def _product_matrix(xp: Arrays, a: Array, signs: Any) -> Array:

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
+from types import SimpleNamespace
 from typing import Any, Callable, NamedTuple, Protocol
 
 import numpy as np
@@ -189,6 +190,15 @@ class Operations(Protocol):
     def dot(self, a: Any, b: Any, axis: int = 0) -> Any: ...
 
 
+_NUMPY: Operations = SimpleNamespace(
+    reshape=np.reshape,
+    sin=np.sin,
+    cos=np.cos,
+    add_product=lambda x, a, b: x + a * b,
+    dot=lambda a, b, axis=0: (a * b).sum(axis),
+)
+
+
 class JointTerms(NamedTuple):
     """Each is ``(B, 4, 4)``. At joint position ``q``, a body's frame in its parent's is
     ``fixed + by_sin sin(q) + by_cos cos(q) + by_slide q``."""
@@ -256,7 +266,7 @@ def body_poses(bodies: Sequence[Body], q: Floats) -> Floats:
     if len(bodies) and len(q):
         positions = np.array([x.multiplier * q[:, x.driver] + x.offset for _, x in bodies])
         terms = JointTerms(*joint_terms(bodies))
-        poses[:BASE, :, :3] = forward_kinematics(_NumPy(), bodies, terms, positions, len(q))
+        poses[:BASE, :, :3] = forward_kinematics(_NUMPY, bodies, terms, positions, len(q))
     return poses
 
 
@@ -265,20 +275,3 @@ def joint_motion(joint: Segment, positions: Any) -> Floats:
     alone = Segment(frozen(np.eye(4)), joint.axis_in_joint, joint.prismatic, 0, 1.0, 0.0)
     poses: Floats = body_poses(serial([alone]), np.reshape(positions, (-1, 1)))[0]
     return poses.reshape(*np.shape(positions), 4, 4)
-
-
-class _NumPy:
-    def reshape(self, x: Any, shape: tuple[int, ...]) -> Any:
-        return x.reshape(shape)
-
-    def sin(self, x: Any) -> Any:
-        return np.sin(x)
-
-    def cos(self, x: Any) -> Any:
-        return np.cos(x)
-
-    def add_product(self, x: Any, a: Any, b: Any) -> Any:
-        return x + a * b
-
-    def dot(self, a: Any, b: Any, axis: int = 0) -> Any:
-        return (a * b).sum(axis)
