@@ -11,10 +11,11 @@ import numpy as np
 
 from ee_control.control.collision import obstacles
 from ee_control.mechanics import distances
-from ee_control.mechanics.bodies import Bodies
 from ee_control.mechanics.distances import Separation, lower_end
+from ee_control.mechanics.model import KinematicTree
 from ee_control.program.arrays import Array, Arrays, LookUp, Results, Table, as_tuples
-from ee_control.robot.collision.model import BASE, CollisionModel
+from ee_control.robot.bodies import BASE, ancestors
+from ee_control.robot.collision.model import CollisionModel
 
 # List all that must stay apart, and measure it.
 #
@@ -27,7 +28,7 @@ The last two count ``Pairs.first_bodies`` and ``Pairs.paths``."""
 LINKS = "links"
 _NO_DISTANCE_M = 1e9
 Path = tuple[tuple[int, int], ...]
-"""The bodies whose joints lie between two bodies, each with -1 on the way up and 1 down."""
+"""The bodies whose joints lie between two bodies, each with -1 going up and 1 going down."""
 
 
 class Pairs(NamedTuple):
@@ -68,15 +69,12 @@ def pairs_of(model: CollisionModel, joints: int, kinds: tuple[str, ...]) -> Pair
 
 
 def _path(model: CollisionModel, first: int, second: int) -> Path:
-    def upward(body: int) -> list[int]:
-        return [] if body == BASE else [body, *upward(model.bodies[body].parent)]
-
-    up, down = upward(first), upward(second)
+    up, down = ancestors(model.bodies, first), ancestors(model.bodies, second)
     return (*((x, -1) for x in up if x not in down), *((x, 1) for x in down[::-1] if x not in up))
 
 
 def capsule_ends(xp: Arrays, model: CollisionModel, frames: Array) -> Array:
-    """``(C, K, 2, 3)`` in the base frame, from what ``Bodies.frames`` gives."""
+    """``(C, K, 2, 3)`` in the base frame, from what ``sampled_frames`` gives."""
     ends = as_tuples([[(*x.start_in_body, 1), (*x.end_in_body, 1)] for x in model.capsules])
     own_frames = xp.take(frames, tuple(x.body + 1 for x in model.capsules))
     return xp.dot(own_frames[:, :, None], xp.constant(ends)[:, None, :, None], axis=4)
@@ -126,7 +124,7 @@ def look_up_of(xp: Arrays, pair: Array) -> LookUp:
 
 
 class FifthDerivatives:
-    """Of any point of a pair's second body, seen from its first, along a way of length 1.
+    """Of any point of a pair's second body, seen from its first, along a motion of length 1.
 
     Each link between the two adds its length times the fifth power of the joint moves that turn it.
     """
@@ -171,10 +169,10 @@ class FifthDerivatives:
         return xp.sum(each, axis=1)
 
 
-# Prove that the straight joint-space way to a target is clear, or say how it is not.
+# Prove that the straight joint-space motion to a target is clear, or say how it is not.
 #
 # At the start, a plane parts the two shapes of each pair, and it stays fixed to the first body. The
-# way is clear if both ends of the capsule stay on their side of it. Each end's height along the way
+# motion is clear if both ends of the capsule stay on their side of it. Each end's height over time
 # is a quartic through five samples, up to a remainder that the joints' moves bound. A quartic stays
 # above its least Bézier control value, so those are checked, and not the samples.
 
@@ -203,7 +201,7 @@ class Start(NamedTuple):
 
 
 class Drives(NamedTuple):
-    """Allowances for joints that do not follow the straight way exactly. By default they do."""
+    """Allowances for joints that do not follow the straight motion exactly. By default they do."""
 
     margin_m_per_square_rad: float = 0.0
     """A long move is a fast one, and overshoots. The margin grows with its squared length."""
@@ -216,24 +214,23 @@ class Drives(NamedTuple):
 
 
 class Robot:
-    """What is the same for all ways of one robot."""
+    """What is the same for all motions of one robot."""
 
     def __init__(
         self, xp: Arrays, model: CollisionModel, pairs: Pairs, joints: int, drives: Drives
     ) -> None:
         self.xp, self.model, self.pairs, self.drives = xp, model, pairs, drives
-        self.bodies = Bodies(xp, model.bodies)
+        self.bodies = KinematicTree(xp, model.bodies)
         self.fifth_derivatives = FifthDerivatives(xp, model, pairs)
-        coupling = np.zeros((len(model.bodies), joints))
-        for row, (_, joint) in zip(coupling, model.bodies):
-            row[joint.driver : joint.driver + 1] = joint.multiplier
+        coupling = self.bodies.coupling(joints)
         self.coupling = xp.constant(as_tuples(coupling))
         signs = [[dict(x).get(i, 0) for i in range(len(coupling))] for x in pairs.paths.values()]
         self.signs = xp.constant(as_tuples(signs))
 
     def clearance(self, q: Array, around: tuple[Array, ...]) -> Array:
         """Metres between the nearest pair, at all of the chain's joints."""
-        ends = capsule_ends(self.xp, self.model, self.bodies.frames(self.bodies.positions(q)[None]))
+        frames = self.bodies.sampled_frames(self.bodies.positions(q)[None])
+        ends = capsule_ends(self.xp, self.model, frames)
         return Scene(self.xp, self.model, self.pairs, ends[:, 0], around).clearance()
 
 
@@ -247,7 +244,7 @@ class Way:
         self._robot, self._given_margin_m, self._change = robot, start.margin_m, change
         moves = xp.dot(robot.coupling, change, axis=1)
         shares = xp.constant(as_tuples(_SHARES[:, None]))
-        self._frames = robot.bodies.frames(xp.add_product(start.positions, shares, moves))
+        self._frames = robot.bodies.sampled_frames(xp.add_product(start.positions, shares, moves))
         self._first_frames = xp.take(self._frames, tuple(x + 1 for x in robot.pairs.first_bodies))
         self._ends = capsule_ends(xp, robot.model, self._frames)
         self._scene = Scene(xp, robot.model, robot.pairs, self._ends[:, 0], start.around)
@@ -255,7 +252,7 @@ class Way:
 
     def worst(self, least_m: Array) -> Results:
         """The metres that the target must move to clear the worst pair, but at least ``least_m``;
-        and that pair. The way is clear if the first is not positive."""
+        and that pair. The motion is clear if the first is not positive."""
         tables = self._robot.pairs.tables.items()
         return self._xp.argmax(
             [(rows, partial(self._depth, kind)) for kind, rows in tables], least_m
@@ -266,20 +263,23 @@ class Way:
         unit; the pair's normal in the base frame; and how far within the margin it starts."""
         xp, robot, look_up = self._xp, self._robot, look_up_of(self._xp, pair)
         at_start = self._scene.separation_of(pair)
-        normals, rooms = (x[0] for x in self._rooms(at_start, look_up, turns=True))
+        normals, gaps = (x[0] for x in self._gaps(at_start, look_up, turns=True))
         remainders = self._remainders(look_up)[0]
-        depths = (remainders - xp.smallest(rooms)) * xp.constant(_LEVERS)
+        depths = (remainders - xp.smallest(gaps)) * xp.constant(_LEVERS)
         depth = xp.largest(depths)
 
         control = _shares_of(xp, xp.less_equal(depth, depths))
-        at_control = xp.sum(rooms * control, axis=1)
+        at_control = xp.sum(gaps * control, axis=1)
         end = _shares_of(xp, xp.less_equal(at_control, xp.smallest(at_control)))
         first_and_last = (0, _DEGREE)
         points = xp.sum(xp.take(look_up(self._ends, SECOND)[0], first_and_last) * end[:, None], 1)
         blend = xp.sum(xp.constant(_BLENDS) * control[:, None])
         forces = xp.take(normals, first_and_last) * blend[:, None]
         wrenches = xp.concat([forces, xp.cross(points, forces, axis=1)], axis=1)
-        screws = xp.stack([robot.bodies.screws(self._frames[1:, k]) for k in first_and_last])
+        origin = xp.constant((0.0, 0.0, 0.0))
+        screws = xp.stack(
+            [robot.bodies.screws(self._frames[1:, k], origin) for k in first_and_last]
+        )
         torques = xp.sum(xp.sum(screws * wrenches[:, None], axis=2))
         torques = torques * look_up(robot.signs, BODY_PAIR)[0]
         gradient = xp.sum(robot.coupling * torques[:, None])
@@ -291,15 +291,15 @@ class Way:
 
     def _depth(self, kind: str, look_up: LookUp) -> Array:
         xp = self._xp
-        _, rooms = self._rooms(self._scene.separation(kind, look_up), look_up, kind == LINKS)
-        depths = (self._remainders(look_up) - lower_end(xp, rooms)) * xp.constant(_LEVERS)
+        _, gaps = self._gaps(self._scene.separation(kind, look_up), look_up, kind == LINKS)
+        depths = (self._remainders(look_up) - lower_end(xp, gaps)) * xp.constant(_LEVERS)
         return xp.largest(xp.transpose(depths))
 
     def _remainders(self, look_up: LookUp) -> Array:
         return look_up(self._fifth_derivatives, BODY_PAIR)[:, None] * self._xp.constant(_REMAINDER)
 
-    def _rooms(self, at_start: Separation, look_up: LookUp, turns: bool) -> Results:
-        """The planes' ``(P, 5, 3)`` normals along the way, and the ``(P, 2, 4)`` control values of
+    def _gaps(self, at_start: Separation, look_up: LookUp, turns: bool) -> Results:
+        """The planes' ``(P, 5, 3)`` normals over time, and the ``(P, 2, 4)`` control values of
         how far each end is above the lowest that it may go: the margin, or the start."""
         xp, ends, normals = self._xp, look_up(self._ends, SECOND), at_start.normals[:, None]
         if turns:
