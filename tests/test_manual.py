@@ -76,6 +76,18 @@ def test_the_readme_lists_every_page():
     assert all(f"(docs/{page.name})" in PAGES[0].read_text(encoding="utf-8") for page in MANUAL)
 
 
+def test_the_site_has_the_generated_reference(tmp_path):
+    pytest.importorskip("mkdocstrings")
+    build = [sys.executable, "-m", "mkdocs", "build", "--strict", "--site-dir", tmp_path]
+    subprocess.run(build, cwd=ROOT, check=True)
+    page = (tmp_path / "reference/index.html").read_text(encoding="utf-8")
+    for module in (ee_control, plugin):
+        for name in module.__all__:
+            assert f'id="{module.__name__}.{name}"' in page
+    for generated in ("Applies to", "collision_margin", "--policies MODULE"):
+        assert generated in page
+
+
 def test_the_contributors_term_needs_only_to_be_listed(panda, backend, monkeypatch):
     names = {}
     exec(BLOCK.search(PAGES[1].read_text(encoding="utf-8"))[2], names)
