@@ -121,7 +121,7 @@ class ActionController(StatefulController):
     @property
     def joint_names(self) -> tuple[str, ...]:
         """The K joints of ``q``. The output is for the first N, and the others are only read, as a
-        torso's that carries the arm. For most arms, K is N."""
+        torso's that carries the arm, or in an exported torque mode the fingers'."""
         return self.spec.arm.chain.joint_names
 
     @property

@@ -71,9 +71,13 @@ class Controller:
     The leading axes of the arguments broadcast. With T tips, a command has an axis of length T
     after the batch.
 
+    Inputs are never changed, except ``out``. A sparse or nested tensor raises, as does one whose
+    storage was freed. A spawned worker gets a copy of any ``PerEnv``. ``device="cuda"`` is the
+    current device at construction.
+
     Args:
         chain: The joints to move.
-        backend: ``"auto"``, or a name from docs/backends.md. Only ``"auto"`` falls back.
+        backend: ``"auto"``, or a name from docs/compatibility.md. Only ``"auto"`` falls back.
         device, dtype: Those of every tensor given and returned.
         settings: See docs/settings.md. Most may be a ``PerEnv``.
 
@@ -120,6 +124,10 @@ class Controller:
 
         With ``out``, the targets are written into that ``(..., N)`` tensor, which is returned. It
         may be ``q`` itself. Such a call has no gradient.
+
+        ``out`` has the result's shape, device and dtype. It may be strided or share memory with an
+        input, but not be expanded. After one warm-up, a step and its backward pass can be captured
+        in a CUDA graph, though that has not run on a GPU.
         """
         targets = None if is_dynamo_compiling() else self._direct_step.call(q, delta, out)
         return self._step.first_output(q, delta, out) if targets is None else targets

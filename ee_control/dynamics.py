@@ -118,9 +118,11 @@ class Dynamics:
     m, N and kg where a turning one has rad, N·m and kg·m². Inertias are read from the
     chain's file, and every link that a joint moves counts. There is no friction.
 
+    MJCF's ``armature`` counts. A chain that moves no mass is refused.
+
     Args:
         chain: From ``Chain.from_urdf`` or ``Chain.from_mjcf``.
-        backend: ``"auto"``, or a name from docs/backends.md.
+        backend: ``"auto"``, or a name from docs/compatibility.md.
         device, dtype: Those of every tensor given and returned.
         gravity: m/s² in base axes.
         payload: A load on the (first) tip link: kg, then optionally its centre's x, y, z in that

@@ -52,6 +52,12 @@ def solve_ik(
 ) -> Solution:
     """Joints within the limits that put the tip at ``pose``, wherever they are.
 
+    It waits for a GPU, and ``max_iterations`` is 30 by default. ``lower`` and ``upper`` act as the
+    robot's limits, also for ``limit_margin`` and ``at_limit``, and equal values lock a joint. With
+    fewer than six joints for each tip, the nearest answer is the nearest in position. A
+    ``workspace`` clamps the pose first, and errors are from the clamped pose. An invalid row gets
+    ``q``, or else a random start. The gradient is that of one more ``solve`` from the answer.
+
     Args:
         chain: The joints to solve for.
         pose: ``(..., 7)``, or ``(..., T, 7)`` for T tips: metres, then a wxyz quaternion, in the

@@ -61,6 +61,9 @@ class ImpedanceController:
     ``pose`` is ``(..., 7)``: metres, then a wxyz quaternion, in the base frame. The leading axes
     broadcast. docs/compliance.md gives the control laws.
 
+    A joint that moves no mass is refused. It warns of limited gains only as it is built. A row
+    whose ``q`` is not finite gets zero torques.
+
     Args:
         chain: From ``Chain.from_urdf`` or ``Chain.from_mjcf``, with one tip.
         backend, device, dtype, locked_joints: As for ``Dynamics``.
@@ -125,5 +128,9 @@ class ImpedanceController:
         return self._torques.run(q, qd, pose)["torque"]
 
     def solve(self, q: Tensor, qd: Tensor, pose: Tensor) -> TorqueSolution:
-        """``torques``, with the commanded wrench and diagnostics by row."""
+        """``torques``, with the commanded wrench and diagnostics by row.
+
+        The result has ``torque``, ``wrench``, ``position_error`` and ``rotation_error``, and the
+        flags ``saturated``, ``at_limit``, ``gain_limited`` and ``invalid``.
+        """
         return TorqueSolution(**self._solve.run(q, qd, pose))

@@ -22,7 +22,7 @@ class Kinematics:
 
     Args:
         chain: The joints from the base to the tip.
-        backend: ``"auto"``, or a name from docs/backends.md. ``"torch"`` is plain torch.
+        backend: ``"auto"``, or a name from docs/compatibility.md. ``"torch"`` is plain torch.
         device, dtype: Those of every tensor given and returned.
 
     Attributes:

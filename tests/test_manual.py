@@ -3,19 +3,17 @@
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
-import torch
 
 import ee_control
 import ee_control.maniskill as plugin
 from benchmarks.support import many_envs
-from ee_control import Controller, Kinematics, PerEnv
-from ee_control.control import settings
-from tests.support import robots
+from ee_control.control import parameters, term
 from tests.support.sim import needs_release
 
 ROOT = Path(__file__).parents[1]
@@ -41,6 +39,9 @@ def test_the_code_blocks_run_in_order(page, tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
     plugin.allow_missing_vulkan()
     many_envs.undo_afterwards(monkeypatch)
+    # The contributor's term declares itself.
+    monkeypatch.setattr(term, "TERMS", list(term.TERMS))
+    monkeypatch.setattr(parameters, "SETTINGS", dict(parameters.SETTINGS))
     names = {}
     runners = {"python": lambda code: exec(code, names), "sh": run_shell, "json": json.loads}
     for language, code in BLOCK.findall(page.read_text(encoding="utf-8")):
@@ -88,15 +89,46 @@ def test_the_site_has_the_generated_reference(tmp_path):
         assert generated in page
 
 
-def test_the_contributors_term_needs_only_to_be_listed(panda, backend, monkeypatch):
-    names = {}
-    exec(BLOCK.search(PAGES[1].read_text(encoding="utf-8"))[2], names)
-    monkeypatch.setitem(settings.TERMS, "floor", names["Floor"])
-    monkeypatch.setitem(settings.DEFAULTS, "floor", None)
-    floors, down = torch.tensor([0.1, 0.15, torch.nan]), torch.tensor([0, 0, -0.1, 0, 0, 0])
-    targets = Controller(panda, backend, floor=PerEnv(floors)).step(robots.PANDA_REST, down)
-    assert torch.allclose(Kinematics(panda, "torch").pose(targets)[:2, 2], floors[:2], atol=1e-4)
-    assert torch.equal(targets[2], robots.PANDA_REST)
+WITH_SMOOTHING = """
+import gymnasium as gym, torch, ee_control, ee_control.maniskill as plugin
+from ee_control.control.settings import as_markdown
+
+assert "`smoothing`" in as_markdown()
+plugin.allow_cpu_batches()
+plugin.configure("torch")
+env = gym.make("PickCube-v1", obs_mode="state", control_mode="pd_ee_delta_pose", num_envs=2)
+env = env.unwrapped
+env.reset(seed=0)
+arm, up = env.agent.controller.controllers["arm"], torch.tensor([[0, 0, 0.5, 0, 0, 0, 1]] * 2)
+q, plain = arm.qpos.clone(), arm.export()
+arm.configure(smoothing=ee_control.PerEnv(torch.tensor([0.75, 0.0])))
+arm.export().save("arm.json")
+loaded = ee_control.ActionController.load("arm.json", "torch")
+env.step(up)
+change = plain.step(q, up[:, :6], plain.reset(q))[0] - q
+assert torch.allclose(arm._target_qpos, q + torch.tensor([[0.25], [1]]) * change, atol=1e-5)
+assert torch.allclose(arm._target_qpos, loaded.step(q, up[:, :6], loaded.reset(q))[0], atol=1e-5)
+
+saved = env.get_state_dict()
+env.step(up)
+second = arm._target_qpos
+env.step(up)
+env.set_state_dict(saved)
+env.step(up)
+assert torch.allclose(arm._target_qpos, second, atol=1e-5)
+env.reset(options={"env_idx": torch.tensor([0])})
+kept = env.get_state_dict()["controller"]["arm"]["smoothed"]
+assert torch.equal(kept[0], arm.qpos[0]) and torch.allclose(kept[1], second[1], atol=1e-5)
+"""
+
+
+@needs_release("3.0.1", "all that the manual's examples use")
+def test_the_contributors_stateful_feature_is_one_file(tmp_path):
+    package = shutil.copytree(Path(ee_control.__file__).parent, tmp_path / "ee_control")
+    code = BLOCK.search(PAGES[1].read_text(encoding="utf-8"))[2]
+    (package / "control" / "terms" / "smoothing.py").write_text(code, encoding="utf-8")
+    variables = {**os.environ, "CUDA_VISIBLE_DEVICES": ""}
+    subprocess.run([sys.executable, "-c", WITH_SMOOTHING], check=True, cwd=tmp_path, env=variables)
 
 
 def test_every_public_name_has_a_docstring():

@@ -35,7 +35,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
         "--plot", type=Path, metavar="FILE", help="save the commanded and the reached pose"
     )
     demo.add_argument(
-        "--video", type=Path, metavar="FILE", help="save an .mp4; needs a Vulkan driver"
+        "--video",
+        type=Path,
+        metavar="FILE",
+        help="save an .mp4; needs a Vulkan driver, and runs in turn on the CPU",
     )
     doctor = commands.add_parser("doctor", help="show what is installed and which backends work")
     doctor.add_argument("--json", action="store_true", help="print JSON, for a bug report")
@@ -82,14 +85,22 @@ def _add_record(commands: Any) -> None:
     add = commands.add_parser(
         "record", help="record scripted demonstrations as a trajectory file"
     ).add_argument
-    add("task", help="PickCube-v1, StackCube-v1 or PegInsertionSide-v1")
+    add(
+        "task",
+        help="PickCube-v1, StackCube-v1, PegInsertionSide-v1, or another that --policies has",
+    )
     add("output", type=Path, help="a new .h5 file, or one to carry on; its .json goes beside it")
-    add("--episodes", type=_count, default=64, help="over all ranks, one for each seed")
-    add("--first-seed", type=int, default=0)
-    add("--num-envs", type=_count, default=64, help="at once on each rank's GPU")
+    add(
+        "--episodes",
+        type=_count,
+        default=64,
+        help="over all ranks, one for each seed (default: 64)",
+    )
+    add("--first-seed", type=int, default=0, help="default: 0")
+    add("--num-envs", type=_count, default=64, help="at once on each rank's GPU (default: 64)")
     # The policies turn the hand, which a position-only mode cannot.
     modes = ("pd_ee_delta_pose", "pd_ee_target_delta_pose", "pd_ee_pose")
-    add("--control-mode", choices=modes, default=modes[0])
+    add("--control-mode", choices=modes, default=modes[0], help="default: %(default)s")
     add(
         "--policies",
         metavar="MODULE",

@@ -75,7 +75,8 @@ Param(
 )
 Param(
     "tolerance",
-    "Metres from the goal at which the solver stops: by default 1e-5, or 1e-11 in float64.",
+    "Metres from the goal at which the solver stops: by default 1e-5, or 1e-11 in float64, or "
+    "1e-4 under maniskill_cpu. An arm with few joints must also come within 0.01°.",
     Use.IK | Use.STOCK_PRESETS | Use.HARMLESS_TO_TORQUES,
     wanted=POSITIVE.words,
     reader=_positive,
@@ -89,7 +90,7 @@ Param(
 )
 Param(
     "tips",
-    "The links to control together.",
+    "The links to control together. On a Controller, some of the chain's tips, in this order.",
     Use.IK | Use.TORQUE_MODES,
     wanted="a list of distinct link names",
     reader=_tips,

@@ -66,6 +66,9 @@ def joint_targets_to_action(
     """The action whose joint targets put each tip where the ``(..., N)`` given ones do.
 
     The other arguments are ``action_to_joint_targets``'s. Position modes drop the orientation.
+
+    It returns ``(action, saturated)``. With the default preset, a reachable action comes back
+    within 0.01 mm and 0.01°. If an override gives that action another goal, it raises.
     """
     arm = ArmState(env, qpos, target_pose)
     meaning = f"one for each of {', '.join(arm.adapter.arm.joint_names)}"

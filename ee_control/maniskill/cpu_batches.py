@@ -46,6 +46,8 @@ def allow_cpu_batches() -> None:
     render, and needs no Vulkan driver. Where GPU physics starts, nothing changes.
 
     It holds for the rest of the process and its workers, also for stock's controller.
+
+    Tensors are on a GPU if torch sees one that PhysX cannot use.
     """
     global _is_allowed
     if release.is_before(SINCE):

@@ -39,6 +39,11 @@ def add_ee_modes(
 
     Names are checked when the agent is built, since its modes can depend on the loaded robot.
 
+    The arm's action comes first. Joints that shared its config get one action each, from -1 to 1 if
+    all have limits, under the name ``"gripper"``, or ``"rest_of_arm"`` if they were in ``"arm"``.
+    Subclasses inherit the modes unless they override ``_controller_configs``. ``unregister()``
+    leaves them, on stock's controller. In these modes none of the agent's continuous joints wraps.
+
     Args:
         agent_cls: A subclass of ManiSkill's ``BaseAgent``.
         ee_link: The link to control, or a list of links to control together.

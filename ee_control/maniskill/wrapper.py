@@ -25,6 +25,9 @@ class DiagnosticsWrapper(gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordConstr
 
     A reset with ``env_idx`` repeats the last step's entry, since ``ManiSkillVectorEnv`` returns
     that reset's ``info`` in place of the step's. Other resets have no entry.
+
+    The entry has the fields of ``Solution``, or in a torque mode that mode's own. After an
+    automatic reset, ``info`` and ``info["final_info"]`` both describe the step just taken.
     """
 
     def __init__(self, env: gym.Env[Any, Any]) -> None:

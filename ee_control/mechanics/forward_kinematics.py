@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 from ee_control.mechanics import rotations
 from ee_control.program.arrays import Array, Arrays
-from ee_control.robot.bodies import motion_terms as motion_terms
 
 
 class Pose(NamedTuple):

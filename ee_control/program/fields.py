@@ -58,7 +58,7 @@ class Program(Signature, Protocol):
     def __hash__(self) -> int: ...
 
     def build(self, xp: Arrays, model_class: Any) -> RowFunction:
-        """``model_class`` is ``mechanics.model.Model``, or a backend's own subclass of it."""
+        """``model_class`` is ``mechanics.kinematics.Model``, or a backend's own subclass of it."""
 
     def probe_values(self, rng: np.random.Generator, rows: int) -> Numbers:
         """Every input, with values under which two correct backends agree closely. All but the

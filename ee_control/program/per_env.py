@@ -14,7 +14,10 @@ class PerEnv:
     """A setting with its own value in each environment, which can change while running.
 
     Every call reads the tensor, so writing into it takes effect at the next step, and gradients
-    reach it. A bad value makes its own row ``invalid``. See docs/randomisation.md.
+    reach it. A bad value makes its own row ``invalid``. See docs/settings.md.
+
+    A setting of one number, or of one for each joint, also takes ``(num_envs,)`` or ``(num_envs,
+    1)``. NaN is always bad.
 
     Attributes:
         tensor: ``(num_envs, ...)``, where the rest is the shape of the setting's usual value, in

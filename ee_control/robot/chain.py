@@ -37,6 +37,8 @@ class RobotFile(NamedTuple):
 class Chain:
     """The kinematic chain from a base link to a tip link, by ``from_urdf`` or ``from_mjcf``.
 
+    A mimic joint's own limits are not used.
+
     Attributes:
         base, tip: The names of the two links. With several tips, ``tip`` is the first.
         tips: The names of all T tips.
@@ -85,7 +87,14 @@ class Chain:
     def from_urdf(
         cls, path: str | os.PathLike[str], tip: str | Sequence[str], base: str | None = None
     ) -> Chain:
-        """Read the chain from ``base`` (any link; by default the root) to one tip or several."""
+        """Read the chain from ``base`` (any link; by default the root) to one tip or several.
+
+        The file may be UTF-8, UTF-16 or Windows-1252. A missing origin is the identity, and a
+        missing axis is x. Entity and ``<!ATTLIST>`` declarations are errors. Mimic joints in a row,
+        and nested elements, are limited to 256. Self-collision reads ``robot.srdf`` beside
+        ``robot.urdf`` or in ``../srdf``. The robot's own mesh package may have been renamed: it is
+        known by its ``package.xml``, or else by the file's first mesh.
+        """
         return replace(cut_chain(read_urdf(path), tip, base), _file=_robot_file("URDF", path))
 
     @classmethod
@@ -95,6 +104,11 @@ class Chain:
         """Read the chain between two bodies or sites, with MuJoCo.
 
         ``base`` is by default the world, or the body above ``tip`` that has a free joint.
+
+        An unnamed joint is called ``"joint #3"``, by MuJoCo's id. A joint equality without a moving
+        ``joint2`` fixes ``joint1``, and a nonlinear one on the chain is an error. Included files
+        must be UTF-8. A model may expand to 50,000 elements, with 2,000 copies in one
+        ``<replicate>`` and files nested 32 deep.
         """
         return replace(cut_chain(read_mjcf(path), tip, base), _file=_robot_file("MJCF", path))
 

@@ -10,6 +10,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from ee_control.control.command import Command
 
 from ee_control import EEControlError, PerEnv
 from ee_control.backends import eager
@@ -18,7 +19,6 @@ from ee_control.backends.fused import cuda, launch
 from ee_control.backends.fused.cuda import Driver
 from ee_control.backends.fused.nvrtc import load_nvrtc
 from ee_control.backends.fused.source import Reversed, kernel_source, row_function
-from ee_control.control.command import Command
 from ee_control.mechanics.programs import JacobianProgram, PoseProgram
 from tests.support import recording_driver, robots
 from tests.support.programs import step, step_and_values

@@ -5,6 +5,7 @@ import sys
 
 import pytest
 import torch
+from ee_control.maniskill.control.controllers import EEPosController
 
 import ee_control.maniskill as plugin
 from benchmarks.support import many_envs
@@ -13,7 +14,6 @@ from ee_control.backends.fused import backward, cpu, nvrtc
 from ee_control.cli import main, selftest
 from ee_control.errors import BackendError
 from ee_control.maniskill import status
-from ee_control.maniskill.control.controllers import EEPosController
 from ee_control.maniskill.simulator import buffers
 from tests.support.gpu import HAS_GPU, always_on_cuda, needs_gpu
 

@@ -103,7 +103,9 @@ def test_saved_it_does_the_same_with_no_simulator_and_no_urdf(make_one, tmp_path
             warnings.filterwarnings("ignore", "The stiffness")  # The SO-100 is too light for it.
             env = make_one(mode, ROBOTS[robot])
             controller, calls, expected[path] = play(env)
-        assert controller.joint_names == tuple(joint.name for joint in arm_of(env).joints)
+        # The fingers' masses count for the torques.
+        joints = env.agent.robot.active_joints if mode in TORQUE_MODES else arm_of(env).joints
+        assert controller.joint_names == tuple(joint.name for joint in joints)
         controller.save(path)
         torch.save(calls, path + ".pt")
     subprocess.run([sys.executable, "-c", ELSEWHERE, *expected], check=True)

@@ -8,6 +8,7 @@ import h5py
 import numpy as np
 import pytest
 import torch
+from ee_control.maniskill.control import rotation_field
 from mani_skill.trajectory.dataset import ManiSkillTrajectoryDataset
 from mani_skill.utils import io_utils
 from mani_skill.vector.wrappers.gymnasium import ManiSkillVectorEnv
@@ -17,7 +18,6 @@ from ee_control import EEControlError
 from ee_control.backends.versions import installed_version
 from ee_control.control.settings import Settings
 from ee_control.maniskill import release
-from ee_control.maniskill.control import rotation_field
 from tests.maniskill.conftest import _stock
 from tests.maniskill.demonstrations import (
     arrays,

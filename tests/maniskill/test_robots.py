@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import sapien
 import torch
+from ee_control.maniskill.control import differing_robots
 from mani_skill.agents.base_agent import BaseAgent
 from mani_skill.agents.controllers import PDEEPosControllerConfig
 from mani_skill.agents.registration import REGISTERED_AGENTS
@@ -23,7 +24,6 @@ from benchmarks.support.reference import errors, landed, split_pose
 from ee_control import EEControlError, Kinematics
 from ee_control.backends.fused.source import row_function
 from ee_control.maniskill import release
-from ee_control.maniskill.control import differing_robots
 from ee_control.maniskill.simulator.articulation import controlled_robots
 from tests.maniskill.conftest import Maker
 from tests.support import robots

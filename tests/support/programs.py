@@ -1,13 +1,13 @@
 """Step programs as the public classes build them, for tests that look inside a kernel."""
 
 import torch
-
 from ee_control.control.command import Command
 from ee_control.control.fitting import fitted_terms
+from ee_control.control.terms.base import Arm
+
 from ee_control.control.settings import parse_settings
 from ee_control.control.step import StepProgram
 from ee_control.control.terms import RotationScale, StepScale
-from ee_control.control.terms.base import Arm
 
 MOVE = Command("rotation_vector", relative=True)
 

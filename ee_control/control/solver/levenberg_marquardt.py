@@ -1,6 +1,6 @@
 """The default preset: Levenberg-Marquardt inside a box of joint bounds.
 
-docs/solver.md has the update equation. The search lowers the *distance*,
+docs/reference.md has the update equation. The search lowers the *distance*,
 ``position error + rotation_weight * rotation error``. A sum of the two lengths, unlike a sum of
 their squares, is least where one of them is exactly zero. So a hand that is pushed out of reach
 keeps its orientation, where least squares would tilt it a little further at every step.

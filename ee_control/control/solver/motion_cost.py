@@ -2,7 +2,7 @@
 
 Near a singular pose, the last millimetres can take a leap of the joints. And an arm that chases an
 orientation far out of reach winds into its limits, from where no local search brings it back. So
-each iterate has a cost beside its distance, and the least sum wins. docs/solver.md has the formula.
+each iterate has a cost beside its distance, and the least sum wins.
 
 Most iterates cost nothing. Only when one does is the best before it kept, in ``Search.kept_*``.
 """

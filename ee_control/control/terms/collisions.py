@@ -134,7 +134,7 @@ SELF_COLLISION = Param(
 )
 MARGIN = Numeric(
     "collision_margin",
-    "The metres that links keep clear.",
+    "The metres that links keep clear: at most 0.05 with self_collision.",
     Use.IK,
     0.005,
     example=0.01,

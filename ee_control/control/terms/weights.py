@@ -26,10 +26,10 @@ from ee_control.control.problem import (
     Problem,
 )
 from ee_control.control.term import Row, Spec, Stage, Term
-from ee_control.mechanics.forward_kinematics import motion_terms
 from ee_control.program.arrays import Array, Arrays
 from ee_control.program.fields import Values
 from ee_control.program.per_env import PerEnv
+from ee_control.robot.bodies import body_poses, serial
 
 # An arm with few joints weighs the orientation so little that the distance alone would let it stop
 # 0.06° off.
@@ -72,7 +72,8 @@ class AxisWeights(Term):
     stage = Stage.SOLVE
     param = _NotAllZero(
         "axis_weights",
-        "Factors on the error along, then about, each base axis. A zero leaves that axis free.",
+        "Factors on the error along, then about, each base axis. A zero leaves that axis free, and "
+        "out of the reported errors.",
         Use.IK,
         wanted="six numbers from 0 up, not all 0, or six for each tip",
         example=(0.7, 0.8, 0.9, 1.0, 1.1, 1.2),
@@ -146,12 +147,10 @@ class FewJoints(Term):
 @lru_cache(maxsize=16)
 def _is_redundant(arm: Arm) -> bool:
     """Whether the joints can move without moving the first tip, as four in a plane can."""
-    frame, screws = np.eye(4), np.zeros((len(arm.chain.joint_names), 6))
-    for index, segment in enumerate(arm.chain._segments):
-        frame = frame @ segment.joint_in_previous
+    segments, screws = arm.chain._segments, np.zeros((len(arm.chain.joint_names), 6))
+    q = np.sqrt(np.arange(len(screws)) + 0.5)  # Any position that is not singular.
+    for frame, segment in zip(body_poses(serial(segments), q[None])[:, 0], segments):
         axis = frame[:3, :3] @ segment.axis_in_joint
         screw = (axis, 0 * axis) if segment.prismatic else (np.cross(frame[:3, 3], axis), axis)
         screws[segment.driver] += segment.multiplier * np.concatenate(screw)
-        q = math.sqrt(index + 0.5)  # Any position that is not singular.
-        frame = frame @ np.tensordot([1, math.sin(q), math.cos(q), q], motion_terms(segment), 1)
     return bool(np.linalg.matrix_rank(screws[: arm.joints], tol=1e-4) < arm.joints)

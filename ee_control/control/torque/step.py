@@ -85,7 +85,7 @@ class GoalProgram(RobotProgram):
     @property
     def outputs(self) -> tuple[Field, ...]:
         own = _own_states(self.arm.joints)
-        return tuple(state.output for state in (*self.states, own[0], own[-1]))
+        return tuple(state.output for state in (own[-1], own[0], *self.states))
 
     def build(self, xp: Arrays, model_class: type[Model]) -> RowFunction:
         robot, joints = Robot(xp, self), self.arm.joints

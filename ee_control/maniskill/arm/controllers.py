@@ -173,7 +173,7 @@ class EEPosController(ArmController, PDEEPosController):
     def set_action(self, action: Any) -> None:
         """Set the arm's drive targets for a ``(num_envs, 3, 6 or 7 for each tip)`` action.
 
-        docs/actions.md gives its frames and units in each mode.
+        docs/maniskill.md gives its frames and units in each mode.
         """
         self._adapter.set_action(action)
 

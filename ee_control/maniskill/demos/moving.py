@@ -152,6 +152,12 @@ def move_to_pose(
     hold still. It plans no way around anything. ``terminated`` and ``truncated`` do not stop it,
     as they do not stop ManiSkill's simulation; a wrapper's reset ends that environment's move.
 
+    It returns three ``(num_envs,)`` flags, of which one is set: ``arrived``; ``blocked``, after
+    half a second without coming nearer; and ``was_reset``. With them come ``steps``, and
+    ``last_step``, which is what ``env.step`` last returned. The speed profile is a trapezoid with
+    ramps of 0.25 s. An axis of zero weight does not count for ``tolerance``. It waits for a GPU at
+    every step.
+
     Args:
         env: An environment with one arm in an end-effector mode. Its wrappers see every step, and
             must pass actions on unchanged.

@@ -44,6 +44,9 @@ def use_recorded_settings(
     that recorded them, until the next call. Settings that you gave to either ``configure`` win,
     with a warning. A note that cannot be honoured raises. A joint mode's episode changes nothing.
 
+    Recordings from 0.1 get that version's defaults: no held goal, and no bound on a blocked target.
+    Changes within an episode are not noted.
+
     Args:
         env: A ManiSkill environment in the episode's control mode, wrapped or not.
         recording: The path of the ``.h5`` or of its ``.json``, or that JSON as loaded.

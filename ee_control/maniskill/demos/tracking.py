@@ -23,6 +23,9 @@ _MOST_MISS_M = 1e-3
 def action_to_follow(env: Any, next_pose: Any) -> ArmAction:
     """The action after which the hand is at ``next_pose``. Call it before every step of a path.
 
+    Gains are read at every call, so they may be randomised. At a stiffness of 250, the action range
+    of ``pd_ee_delta_pose`` is enough for about 0.2 m/s.
+
     Args:
         env: An environment, wrapped or not; or, if it has several arms, one arm's controller.
         next_pose: ``(..., 7)`` metres, then wxyz: the hand in the base frame one control step from

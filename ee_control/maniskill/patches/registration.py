@@ -187,6 +187,9 @@ def register() -> None:
     """Make controllers built from now on use ee_control. Importing the plugin calls this.
 
     If ManiSkill lacks something that must be patched, this raises and changes nothing.
+
+    If ManiSkill lacks something that stepping and state do not need, it warns of what is lost. It
+    replaces another library's ``controller_cls``, with a warning.
     """
     if _applied:
         return
@@ -211,6 +214,9 @@ def unregister() -> None:
     """Make controllers built from now on stock's again. Reconfiguring builds new ones.
 
     A patch that another library has put on top of one of ours stays.
+
+    Existing controllers lose the plugin's saving and restoring of goals. The SO-100 and the Koch
+    lose their end-effector modes.
     """
     while _applied:
         _applied.pop().undo()
