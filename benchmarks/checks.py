@@ -7,8 +7,8 @@ import math
 import numpy as np
 
 from benchmarks.levels import Verdict
+from benchmarks.reference import as_array, landed, split_pose
 from benchmarks.reference_solver import distance
-from benchmarks.support.reference import as_array, landed, split_pose
 from benchmarks.workloads import NEAR_REST
 
 CHECKED = slice(-1024, None)

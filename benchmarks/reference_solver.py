@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from benchmarks.support.reference import split_pose
+from benchmarks.reference import split_pose
 
 # The default preset's rotation_weight and max_joint_step, so that both solve the same problem.
 METRES_PER_RAD, MAX_JOINT_STEP = 0.3, 1.0

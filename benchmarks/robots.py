@@ -12,8 +12,8 @@ import numpy as np
 import torch
 
 from benchmarks import reference_solver, workloads
-from benchmarks.support.reference import Reference, as_array
-from benchmarks.support.urdfs import PANDA_REST, PANDA_URDF, example_urdf, maniskill_urdf
+from benchmarks.reference import Reference, as_array
+from benchmarks.urdfs import PANDA_REST, PANDA_URDF, example_urdf, maniskill_urdf
 from benchmarks.workloads import DISTINCT_ROWS, NEAR_REST, Commands
 from ee_control import Chain
 

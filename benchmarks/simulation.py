@@ -7,6 +7,7 @@ import subprocess
 import sys
 from contextlib import ExitStack, closing, contextmanager
 from functools import cache
+from unittest import mock
 
 import numpy as np
 import torch
@@ -15,7 +16,7 @@ from scipy.spatial.transform import Rotation
 from benchmarks.checks import judge_targets
 from benchmarks.contenders import Entry, Skipped
 from benchmarks.levels import Verdict
-from benchmarks.support.reference import as_array, join_pose
+from benchmarks.reference import as_array, join_pose
 from benchmarks.workloads import NEAR_REST, Commands, uniform_actions
 
 DELTA, TARGET, JOINT = "pd_ee_delta_pose", "pd_ee_target_delta_pose", "pd_joint_delta_pos"
@@ -40,6 +41,27 @@ def has_physx_cuda(device):
 
 
 @contextmanager
+def _cpu_batches(device):
+    """Unlike ``allow_cpu_batches``: for a while, on this device, and where GPU physics starts."""
+    from ee_control.maniskill import cpu_batches, release
+
+    if release.is_before(cpu_batches.SINCE):
+        raise Skipped(f"CPU batches need ManiSkill {cpu_batches.SINCE} or later.")
+
+    class Batches(cpu_batches.CpuBatches):
+        def __init__(self):
+            self._reason = "the benchmark asked for them"
+
+        def tensor_device(self):
+            return device
+
+    with ExitStack() as stack:
+        for replacement in Batches().replacements():
+            stack.enter_context(mock.patch.object(*replacement))
+        yield
+
+
+@contextmanager
 def environment(robot, rows, device, workload, real_physics):
     """Without ``real_physics``, ManiSkill's many-environment code may run over CPU scenes."""
     if robot.name != "panda":
@@ -59,11 +81,7 @@ def environment(robot, rows, device, workload, real_physics):
         elif rows > _MOST_CPU_SCENES:
             raise Skipped(f"Without physx_cuda, {_MOST_CPU_SCENES} environments are the most.")
         else:
-            import pytest
-
-            from benchmarks.support import many_envs
-
-            many_envs.install(stack.enter_context(pytest.MonkeyPatch.context()), device)
+            stack.enter_context(_cpu_batches(device))
             backend, physics = "physx_cuda", "CPU scenes behind the GPU's buffers"
         options = {"num_envs": rows, "sim_backend": backend, "render_backend": "none"}
         env = gym.make("PickCube-v1", obs_mode="state", control_mode=JOINT, **options).unwrapped

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from scipy.spatial.transform import Rotation
 
-from benchmarks.support.reference import join_pose
+from benchmarks.reference import join_pose
 from ee_control import Controller
 
 NEAR_REST, EXPLORING, ANYWHERE = "near_rest", "exploring", "anywhere"

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from benchmarks.support.reference import Reference, as_array, join_pose
+from benchmarks.reference import Reference, as_array, join_pose
 from ee_control import Controller, EEControlError, Kinematics
 from tests.support import robots
 from tests.support.gpu import always_on_cuda

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from benchmarks.support.reference import as_array
+from benchmarks.reference import as_array
 from ee_control import Chain, Dynamics, EEControlError, ImpedanceController, PerEnv
 from tests.support import robots
 from tests.support.dynamics import ReferenceDynamics

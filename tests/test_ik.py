@@ -5,7 +5,7 @@ import pytest
 import torch
 from scipy.optimize import minimize
 
-from benchmarks.support.reference import Reference, as_array, join_pose
+from benchmarks.reference import Reference, as_array, join_pose
 from ee_control import Chain, EEControlError, Kinematics, solve_ik
 from ee_control.backends.fused import cpu
 from tests.support import robots

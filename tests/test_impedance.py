@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from benchmarks.support.reference import as_array, join_pose, split_pose
+from benchmarks.reference import as_array, join_pose, split_pose
 from ee_control import Chain, Controller, EEControlError, ImpedanceController, PerEnv, Sphere
 from tests.support import robots
 from tests.support.dynamics import ReferenceDynamics

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from benchmarks.support.reference import Reference, as_array, errors, split_pose
+from benchmarks.reference import Reference, as_array, errors, split_pose
 from ee_control import Chain, Kinematics
 from tests.support import robots
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.contenders import Entry, damped, import_peer, serial_chain
-from benchmarks.support.reference import as_array
+from benchmarks.reference import as_array
 
 _FLAGS = ("-O3", "-march=native", "-ffast-math", "-fPIC")
 

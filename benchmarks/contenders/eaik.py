@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from benchmarks.contenders import Entry, Skipped, import_peer, serial_chain
-from benchmarks.support.reference import as_array
+from benchmarks.reference import as_array
 
 _LOCKED = 4  # Of the Panda's joints that leave a closed form, this one lets it land the most.
 

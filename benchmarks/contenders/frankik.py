@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from benchmarks.contenders import Entry, Skipped, import_peer, serial_chain
-from benchmarks.support.reference import as_array
+from benchmarks.reference import as_array
 
 _FLANGE_M = 0.107  # Along the last joint's axis. Its goals are poses of the flange.
 

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from benchmarks.contenders import Entry, Missing, damped, import_peer, serial_chain
-from benchmarks.support.reference import as_array
+from benchmarks.reference import as_array
 
 
 def _load(robot, device):

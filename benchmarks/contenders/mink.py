@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from benchmarks.contenders import Entry, damped, import_peer
-from benchmarks.support.reference import as_array
+from benchmarks.reference import as_array
 
 
 def step(robot, device):

@@ -6,7 +6,7 @@ import numpy as np
 import pinocchio as pin
 
 from benchmarks.contenders import Entry, damped
-from benchmarks.support.reference import as_array
+from benchmarks.reference import as_array
 
 
 def _load(robot):

@@ -6,7 +6,7 @@ import numpy as np
 import pinocchio as pin
 
 from benchmarks.contenders import Skipped
-from benchmarks.support.reference import split_pose
+from benchmarks.reference import split_pose
 
 
 def read(robot):

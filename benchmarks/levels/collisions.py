@@ -6,13 +6,12 @@ from functools import cache, partial
 import numpy as np
 import torch
 
-from benchmarks import workloads
+from benchmarks import ways, workloads
 from benchmarks.checks import CHECKED
 from benchmarks.contenders import Contender, Entry, mink_collisions, ours
 from benchmarks.levels import Level, Suite, Verdict
-from benchmarks.support import ways
-from benchmarks.support.meshes import MeshChecker
-from benchmarks.support.reference import as_array, landed, split_pose
+from benchmarks.meshes import MeshChecker
+from benchmarks.reference import as_array, landed, split_pose
 from ee_control import Controller, Plane
 from ee_control.robot.collision.build import collision_model
 

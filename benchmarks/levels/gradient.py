@@ -8,7 +8,7 @@ import torch
 from benchmarks.checks import judge_targets
 from benchmarks.contenders import Contender, Entry, ours, stock
 from benchmarks.levels import BOTH_WORKLOADS, Level, Suite, Verdict
-from benchmarks.support.reference import as_array, landed, split_pose
+from benchmarks.reference import as_array, landed, split_pose
 
 _CHECKED = slice(-64, None)
 _DAMPED_GAP = 0.5

@@ -17,7 +17,7 @@ from benchmarks.contenders import (
     stock,
 )
 from benchmarks.levels import EVERY_SIZE, Level, Suite, Verdict
-from benchmarks.support.reference import as_array
+from benchmarks.reference import as_array
 
 
 def contenders(device):

@@ -8,7 +8,7 @@ import torch
 
 from benchmarks.contenders import Contender, Entry, pytorch_kinematics
 from benchmarks.levels import Level, Suite, Verdict
-from benchmarks.support.reference import as_array, join_pose, split_pose
+from benchmarks.reference import as_array, join_pose, split_pose
 from benchmarks.workloads import NEAR_REST
 from ee_control import solve_ik
 

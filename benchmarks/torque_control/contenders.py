@@ -10,7 +10,7 @@ import pinocchio as pin
 
 from benchmarks.contenders import Entry, Skipped, import_peer, serial_chain
 from benchmarks.contenders import frax as frax_adapter
-from benchmarks.support.reference import as_array
+from benchmarks.reference import as_array
 from benchmarks.torque_control.problem import (
     DAMPING,
     POSTURE_DAMPING,

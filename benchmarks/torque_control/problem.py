@@ -8,8 +8,8 @@ import numpy as np
 import pinocchio as pin
 import torch
 
-from benchmarks.support.reference import Reference, as_array, join_pose
-from benchmarks.support.urdfs import PANDA_REST, PANDA_URDF
+from benchmarks.reference import Reference, as_array, join_pose
+from benchmarks.urdfs import PANDA_REST, PANDA_URDF
 from ee_control import Chain
 
 TIP = "panda_hand_tcp"

@@ -7,7 +7,7 @@ import torch
 from benchmarks import robots, workloads
 from benchmarks.checks import judge_targets
 from benchmarks.contenders import Contender
-from benchmarks.support.reference import landed, split_pose
+from benchmarks.reference import landed, split_pose
 from ee_control import Controller
 
 ROWS = 256

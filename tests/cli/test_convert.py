@@ -15,7 +15,6 @@ import pytest
 import torch
 
 import ee_control.maniskill as plugin
-from benchmarks.support import gpu_buffers, many_envs
 from ee_control.cli import convert, main
 from ee_control.errors import InputError
 from ee_control.maniskill import release
@@ -30,6 +29,7 @@ from tests.maniskill.demonstrations import (
     recorder,
     replay,
 )
+from tests.support import gpu_buffers, many_envs
 from tests.support.sim import needs_release
 
 CUBE = "env_states/actors/cube"

@@ -9,10 +9,10 @@ import torch
 from matplotlib.figure import Figure
 
 import ee_control.maniskill as plugin
-from benchmarks.support import many_envs
 from ee_control.cli import demo, main, pictures
 from ee_control.errors import InputError
 from ee_control.maniskill import cpu_batches
+from tests.support import many_envs
 from tests.support.gpu import always_on_cuda
 from tests.support.sim import needs_release, stock_solver_of
 

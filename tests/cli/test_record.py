@@ -11,7 +11,6 @@ import pytest
 from mani_skill.trajectory.dataset import ManiSkillTrajectoryDataset
 
 import ee_control.maniskill as plugin
-from benchmarks.support import many_envs
 from ee_control.cli import main, record
 from ee_control.maniskill import release
 from ee_control.maniskill.demos import trajectories
@@ -19,6 +18,7 @@ from ee_control.maniskill.demos.scripted import POLICIES
 from tests.envs.torchrun import run_on_two_ranks
 from tests.maniskill.conftest import make_one  # noqa: F401
 from tests.maniskill.demonstrations import arrays, description, replay
+from tests.support import many_envs
 from tests.support.sim import needs_release
 
 # The manual's success rates come from 64, which take a minute more.

@@ -7,7 +7,6 @@ import pytest
 import torch
 
 import ee_control.maniskill as plugin
-from benchmarks.support import many_envs
 from ee_control import Controller
 from ee_control.backends.fused import backward, cpu, nvrtc
 from ee_control.cli import main, selftest
@@ -15,6 +14,7 @@ from ee_control.errors import BackendError
 from ee_control.maniskill import status
 from ee_control.maniskill.control.controllers import EEPosController
 from ee_control.maniskill.simulator import buffers
+from tests.support import many_envs
 from tests.support.gpu import HAS_GPU, always_on_cuda, needs_gpu
 
 ON_CUDA = [name for name, check in selftest.CHECKS.items() if check.device_types != ("cpu",)]

@@ -9,7 +9,7 @@ from scipy.optimize import minimize
 from scipy.spatial.transform import Rotation
 from torch.nn.functional import normalize
 
-from benchmarks.support.reference import Reference, as_array, join_pose, landed
+from benchmarks.reference import Reference, as_array, join_pose, landed
 from ee_control import Chain, Controller, Kinematics
 from tests.support import robots
 

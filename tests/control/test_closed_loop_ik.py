@@ -7,7 +7,7 @@ import torch
 from sapien.pysapien_pinocchio import PinocchioModel
 from torch.autograd import gradcheck
 
-from benchmarks.support.reference import Reference, join_pose
+from benchmarks.reference import Reference, join_pose
 from ee_control import Chain, Controller, EEControlError
 from ee_control.backends import eager
 from ee_control.backends.probe import probe_inputs

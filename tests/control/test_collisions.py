@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 import torch
 
-from benchmarks.support import ways
-from benchmarks.support.meshes import MeshChecker
-from benchmarks.support.reference import Reference, as_array, landed, split_pose
+from benchmarks import ways
+from benchmarks.meshes import MeshChecker
+from benchmarks.reference import Reference, as_array, landed, split_pose
 from ee_control import (
     Box,
     Capsule,

@@ -8,7 +8,7 @@ import pytest
 import torch
 from scipy.spatial.transform import Rotation
 
-from benchmarks.support.reference import Reference, as_array, errors, join_pose, landed
+from benchmarks.reference import Reference, as_array, errors, join_pose, landed
 from ee_control import Chain, Controller, EEControlError, Kinematics
 from ee_control.backends.fused.source import row_function
 from tests.support import programs, robots

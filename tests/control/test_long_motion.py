@@ -11,7 +11,7 @@ import torch
 from scipy.spatial.transform import Rotation
 from torch.nn.functional import normalize
 
-from benchmarks.support.reference import Reference, join_pose, landed
+from benchmarks.reference import Reference, join_pose, landed
 from ee_control import Chain, Controller
 from tests.support import robots
 

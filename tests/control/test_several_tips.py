@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from benchmarks.support.reference import Reference, as_array, errors, landed, split_pose
+from benchmarks.reference import Reference, as_array, errors, landed, split_pose
 from ee_control import Chain, Controller, EEControlError, Kinematics, solve_ik
 from tests.support import robots
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from benchmarks.support.reference import Reference, as_array, join_pose
+from benchmarks.reference import Reference, as_array, join_pose
 from ee_control import Chain, Controller
 from tests.support import robots
 

@@ -10,7 +10,7 @@ import pytest
 import torch
 from torch.nn.functional import normalize
 
-from benchmarks.support.reference import Reference, as_array, landed
+from benchmarks.reference import Reference, as_array, landed
 from ee_control import Chain, Controller, Kinematics
 from ee_control.backends.torch_arrays import arrays_on
 from ee_control.control.problem import Bounds, Problem, middle_of

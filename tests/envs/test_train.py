@@ -4,8 +4,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from benchmarks.support import many_envs
 from envs import plot, ppo, train
+from tests.support import many_envs
 from tests.support.gpu import always_on_cuda
 from tests.support.sim import arm_of, stock_solver_of
 

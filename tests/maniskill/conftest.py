@@ -6,8 +6,8 @@ import torch
 from sapien import physx
 
 import ee_control.maniskill as plugin
-from benchmarks.support import many_envs
 from ee_control.maniskill import release, status
+from tests.support import many_envs
 from tests.support.gpu import needs_gpu
 
 _HAS_PHYSX_CUDA = torch.cuda.is_available() and status.has_physx_gpu_library()

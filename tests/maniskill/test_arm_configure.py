@@ -9,7 +9,7 @@ import torch
 from mani_skill.utils.structs import Pose
 
 import ee_control.maniskill as plugin
-from benchmarks.support.reference import errors, landed, split_pose
+from benchmarks.reference import errors, landed, split_pose
 from ee_control import EEControlError, PerEnv
 from ee_control.backends.fused import cpu, cuda
 from ee_control.maniskill import release

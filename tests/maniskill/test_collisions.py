@@ -13,9 +13,9 @@ from mani_skill.utils.registration import register_env
 from mani_skill.utils.structs import Pose
 
 import ee_control.maniskill as plugin
-from benchmarks.support import gpu_buffers
 from ee_control import Box, EEControlError, PerEnv, Plane
 from ee_control.cli import demo
+from tests.support import gpu_buffers
 from tests.support.gpu import Operations, always_on_cuda, no_synchronisation
 from tests.support.sim import arm_action, arm_of, needs_release
 

@@ -11,7 +11,7 @@ from mani_skill.agents.controllers import PDEEPoseControllerConfig
 from mani_skill.agents.robots import Fetch
 
 import ee_control.maniskill as plugin
-from benchmarks.support.reference import errors, split_pose
+from benchmarks.reference import errors, split_pose
 from ee_control.maniskill import release
 from tests.support.sim import arm_of, needs_release, place_arm, set_qpos
 

@@ -10,7 +10,7 @@ import torch
 from mani_skill.agents.controllers import PDEEPosController, PDEEPoseController
 
 import ee_control.maniskill as plugin
-from benchmarks.support.reference import errors, landed, split_pose
+from benchmarks.reference import errors, landed, split_pose
 from ee_control import EEControlError
 from ee_control.cli import demo
 from ee_control.maniskill import release

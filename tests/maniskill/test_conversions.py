@@ -8,7 +8,7 @@ import torch
 from scipy.spatial.transform import Rotation
 
 import ee_control.maniskill as plugin
-from benchmarks.support.reference import errors, split_pose
+from benchmarks.reference import errors, split_pose
 from ee_control import EEControlError
 from ee_control.maniskill import (
     action_to_follow,

@@ -11,10 +11,10 @@ import torch
 from sapien import physx
 
 import ee_control.maniskill as plugin
-from benchmarks.support import many_envs
 from ee_control import EEControlError
 from ee_control.maniskill import cpu_batches, release
 from ee_control.maniskill.simulator import cpu_physics
+from tests.support import many_envs
 from tests.support.gpu import HAS_GPU, always_on_cuda, needs_gpu
 from tests.support.sim import arm_of, needs_release, set_qpos
 

@@ -6,7 +6,7 @@ import torch
 from scipy.spatial.transform import Rotation
 
 import ee_control.maniskill as plugin
-from benchmarks.support.reference import errors, landed, split_pose
+from benchmarks.reference import errors, landed, split_pose
 from ee_control import EEControlError
 from tests.support.sim import (
     arm_of,

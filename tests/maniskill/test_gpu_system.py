@@ -6,7 +6,7 @@ import torch
 from mani_skill.agents.robots import Panda
 
 import ee_control.maniskill as plugin
-from benchmarks.support.reference import errors, landed, split_pose
+from benchmarks.reference import errors, landed, split_pose
 from tests.support.gpu import always_on_cuda, no_synchronisation
 from tests.support.sim import (
     all_drive_targets,

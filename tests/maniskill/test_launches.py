@@ -10,7 +10,7 @@ import torch
 from mani_skill.agents.robots import Panda
 
 import ee_control.maniskill as plugin
-from benchmarks.support.reference import errors, split_pose
+from benchmarks.reference import errors, split_pose
 from tests.support.gpu import Operations, always_on_cuda, no_synchronisation
 from tests.support.sim import (
     MODES,

@@ -8,7 +8,7 @@ import torch
 from scipy.spatial.transform import Rotation
 
 import ee_control.maniskill as plugin
-from benchmarks.support.reference import errors, split_pose
+from benchmarks.reference import errors, split_pose
 from tests.maniskill.torque import action_for, clear_table, run
 from tests.support.sim import arm_of, needs_release, place_arm, with_gripper
 

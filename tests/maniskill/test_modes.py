@@ -9,7 +9,7 @@ from mani_skill.agents.registration import REGISTERED_AGENTS
 from mani_skill.agents.robots import Fetch, Panda
 
 import ee_control.maniskill as plugin
-from benchmarks.support.reference import Reference, errors, join_pose, split_pose
+from benchmarks.reference import Reference, errors, join_pose, split_pose
 from ee_control import Chain, Controller, EEControlError, Kinematics, solve_ik
 from tests.maniskill.test_robots import assert_lands
 from tests.support import robots

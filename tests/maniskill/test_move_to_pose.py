@@ -10,7 +10,7 @@ import torch
 from mani_skill.vector.wrappers.gymnasium import ManiSkillVectorEnv
 from scipy.spatial.transform import Rotation
 
-from benchmarks.support.reference import split_pose
+from benchmarks.reference import split_pose
 from ee_control.errors import InputError
 from ee_control.maniskill import move_to_pose
 from tests.maniskill.test_several_tips import tips_of, two_arms  # noqa: F401

@@ -20,7 +20,7 @@ from mani_skill.utils import gym_utils
 from mani_skill.utils.structs import Articulation, Pose
 
 import ee_control.maniskill as plugin
-from benchmarks.support.reference import errors, split_pose
+from benchmarks.reference import errors, split_pose
 from ee_control import EEControlError
 from ee_control.maniskill import release
 from tests.maniskill.conftest import _stock

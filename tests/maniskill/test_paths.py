@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import ee_control.maniskill as plugin
-from benchmarks.support.reference import Reference, as_array, errors, landed, split_pose
+from benchmarks.reference import Reference, as_array, errors, landed, split_pose
 from ee_control.cli import demo
 from ee_control.maniskill import release
 from tests.support import robots

@@ -19,7 +19,7 @@ from mani_skill.envs.tasks.empty_env import EmptyEnv
 from sapien import physx
 
 import ee_control.maniskill as plugin
-from benchmarks.support.reference import errors, landed, split_pose
+from benchmarks.reference import errors, landed, split_pose
 from ee_control import EEControlError, Kinematics
 from ee_control.backends.fused.source import row_function
 from ee_control.maniskill import release

@@ -5,7 +5,7 @@ import torch
 from mani_skill.utils.structs import Pose
 
 import ee_control.maniskill as plugin
-from benchmarks.support.reference import errors, landed, split_pose
+from benchmarks.reference import errors, landed, split_pose
 from ee_control.cli import demo
 from tests.maniskill.test_overrides import our_warnings
 from tests.support import robots

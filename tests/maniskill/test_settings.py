@@ -9,7 +9,7 @@ from mani_skill.agents.registration import REGISTERED_AGENTS
 from scipy.spatial.transform import Rotation
 
 import ee_control.maniskill as plugin
-from benchmarks.support.reference import as_array, errors, landed, split_pose
+from benchmarks.reference import as_array, errors, landed, split_pose
 from ee_control import Controller
 from tests.control.test_features import EVERYTHING, TOOL
 from tests.support import robots

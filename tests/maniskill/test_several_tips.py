@@ -7,7 +7,7 @@ import torch
 from mani_skill.agents.base_agent import BaseAgent
 
 import ee_control.maniskill as plugin
-from benchmarks.support.reference import errors, split_pose
+from benchmarks.reference import errors, split_pose
 from ee_control import EEControlError, PerEnv
 from ee_control.cli import main
 from ee_control.maniskill import action_to_follow, action_to_joint_targets, joint_targets_to_action

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import ee_control.maniskill as plugin
-from benchmarks.support.reference import errors, split_pose
+from benchmarks.reference import errors, split_pose
 from ee_control import EEControlError
 from tests.maniskill.test_launches import panda_with_gripper
 from tests.support.sim import arm_action, arm_of, drive_targets, set_qpos, stock_goal, with_gripper

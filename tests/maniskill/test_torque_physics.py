@@ -11,7 +11,7 @@ from mani_skill.agents.base_agent import BaseAgent
 from mani_skill.agents.robots import Panda
 
 import ee_control.maniskill as plugin
-from benchmarks.support.reference import as_array, errors, split_pose
+from benchmarks.reference import as_array, errors, split_pose
 from ee_control import EEControlError, PerEnv
 from ee_control.maniskill.simulator import inertias
 from tests.maniskill.test_mimic_joints import joint

@@ -8,13 +8,12 @@ import pytest
 import torch
 
 import ee_control.maniskill as plugin
-from benchmarks.support import many_envs
 from ee_control import Controller, FallbackWarning
 from ee_control.backends import peers
 from ee_control.backends.peers import fast_kinematics
 from ee_control.backends.versions import installed_version, package_reasons
 from ee_control.maniskill import release
-from tests.support import robots
+from tests.support import many_envs, robots
 from tests.support.sim import arm_of
 
 pytestmark = pytest.mark.skipif(

@@ -4,7 +4,7 @@ import numpy as np
 import pinocchio as pin
 import torch
 
-from benchmarks.support.reference import Reference, as_array
+from benchmarks.reference import Reference, as_array
 
 
 def add_inertia(model, frame_id, inertia):

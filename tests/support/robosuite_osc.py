@@ -15,7 +15,7 @@ import numpy as np
 import pinocchio as pin
 import pytest
 
-from benchmarks.support.reference import as_array
+from benchmarks.reference import as_array
 from tests.support.dynamics import add_inertia
 from tests.support.robots import PANDA_URDF
 

@@ -5,10 +5,10 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from benchmarks.support.urdfs import PANDA_REST as PANDA_REST
-from benchmarks.support.urdfs import PANDA_URDF as PANDA_URDF
-from benchmarks.support.urdfs import example_urdf as example_urdf
-from benchmarks.support.urdfs import maniskill_urdf as maniskill_urdf
+from benchmarks.urdfs import PANDA_REST as PANDA_REST
+from benchmarks.urdfs import PANDA_URDF as PANDA_URDF
+from benchmarks.urdfs import example_urdf as example_urdf
+from benchmarks.urdfs import maniskill_urdf as maniskill_urdf
 from ee_control import Chain
 
 SHARED = Path(__file__).resolve().parents[3] / "shared"

@@ -10,7 +10,7 @@ import torch
 from mani_skill.agents.controllers import PDEEPosController, PDEEPoseController
 from mani_skill.agents.robots import Panda
 
-from benchmarks.support.reference import split_pose
+from benchmarks.reference import split_pose
 from ee_control.maniskill import release
 
 MODES = [

@@ -6,9 +6,9 @@ from mani_skill.envs import sapien_env
 from mani_skill.utils.structs import base
 from sapien import physx
 
-from benchmarks.support import gpu_buffers
 from ee_control.maniskill import cpu_batches, release
 from ee_control.maniskill.cpu_batches import SIM_DEVICE, ModuleView
+from tests.support import gpu_buffers
 
 
 class _StrictBatches(cpu_batches.CpuBatches):

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from benchmarks.support.reference import as_array
+from benchmarks.reference import as_array
 
 ROUNDING_M = 2e-5
 """Of float32 joints, and of Coal's distance query."""
