@@ -10,6 +10,7 @@ from benchmarks.reference import Reference, as_array, join_pose
 from ee_control import Controller, EEControlError, Kinematics
 from tests.support import robots
 from tests.support.gpu import always_on_cuda
+from tests.support.selection import pairwise
 
 PRESETS = ["accurate", "maniskill_gpu"]
 BAD_NUMBERS = [math.nan, math.inf, -math.inf]
@@ -47,6 +48,7 @@ def test_a_quaternion_of_either_sign_and_any_length_is_the_same_pose(panda, back
     assert torch.allclose(controller.reach(q, scaled), controller.reach(q, pose), atol=1e-4)
 
 
+@pairwise
 @pytest.mark.parametrize("preset", PRESETS)
 @pytest.mark.parametrize("bad", BAD_NUMBERS)
 def test_a_bad_action_holds_its_row_alone(panda, backend, device, preset, bad):
@@ -58,6 +60,7 @@ def test_a_bad_action_holds_its_row_alone(panda, backend, device, preset, bad):
     assert torch.equal(controller.step(q, delta), expected)
 
 
+@pairwise
 @always_on_cuda
 @pytest.mark.parametrize("preset", PRESETS)
 @pytest.mark.parametrize("bad", BAD_NUMBERS)

@@ -9,6 +9,7 @@ from ee_control import Controller, EEControlError, Kinematics
 from ee_control.backends import torch_arrays
 from tests.support import heap, robots
 from tests.support.gpu import always_on_cuda, needs_gpu, needs_real_gpu
+from tests.support.selection import pairwise
 from tests.test_gradients import CALLS, call_and_inputs, gradients
 
 
@@ -17,6 +18,7 @@ def single(name, chain, backend, device="cpu", rows=3):
     return call, [x.detach() for x in inputs]
 
 
+@pairwise
 @pytest.mark.parametrize("name", CALLS)
 @pytest.mark.parametrize("first", [torch.inference_mode, torch.enable_grad])
 def test_any_mode_can_follow_any_other(panda, backend, name, first):
@@ -49,6 +51,7 @@ def test_inputs_made_in_inference_mode(panda, backend, name, rows):
         assert torch.allclose(found, expected[index], atol=1e-5)
 
 
+@pairwise
 @pytest.mark.parametrize("rows", [1, 3])
 @pytest.mark.parametrize("name", CALLS)
 def test_inputs_and_outputs_are_the_callers_to_overwrite(panda, backend, name, rows):
@@ -143,6 +146,7 @@ def test_tf32_does_not_lower_the_precision(panda, backend, name, request):
     assert torch.allclose(gradients(call, *inputs), exact[1], rtol=0, atol=1e-5)
 
 
+@pairwise
 @pytest.mark.parametrize("half", [torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("name", CALLS)
 def test_half_precision_inputs_are_computed_in_full(panda, backend, name, half):

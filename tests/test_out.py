@@ -12,6 +12,7 @@ from ee_control.errors import InputError
 from tests.support import robots
 from tests.support.gpu import always_on_cuda
 from tests.support.odd_tensors import autograd_zero, each_unreadable, shrink
+from tests.support.selection import pairwise
 
 
 @pytest.fixture
@@ -26,6 +27,7 @@ def commands(rows):
     return robots.near_rest(rows), robots.full_size_deltas(rows)
 
 
+@pairwise
 @always_on_cuda
 @pytest.mark.parametrize("batch", [(), (0,), (1,), (37,), (2, 3)])
 def test_out_gets_the_targets_and_is_returned(panda, backend, device, batch):
@@ -56,6 +58,7 @@ def test_in_place_with_quick_slow_and_invalid_rows(panda, backend, rows):
     assert torch.equal(q, expected)
 
 
+@pairwise
 @pytest.mark.parametrize("shift", [-279, -140, -1, 0, 1, 7, 140, 239, 279])
 @pytest.mark.parametrize("shared", ["q", "delta", "margin"])
 def test_out_may_overlap_any_input(panda, backend, shared, shift):

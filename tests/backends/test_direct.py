@@ -11,6 +11,7 @@ from ee_control.backends.fused import direct
 from ee_control.errors import InputError
 from tests.support import robots
 from tests.support.odd_tensors import autograd_zero, each_unreadable
+from tests.support.selection import pairwise
 
 
 @pytest.fixture(autouse=True, params=["guard", "no guard"])
@@ -61,6 +62,7 @@ def test_a_repeated_layout_is_not_described_again(controller, given, monkeypatch
             controller.step(q, delta.clone(), out)
 
 
+@pairwise
 @each_unreadable
 @pytest.mark.parametrize("index", range(2))
 def test_unreadable_inputs_are_still_named(controller, given, index, spoil, words):

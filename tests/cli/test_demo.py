@@ -132,8 +132,8 @@ def test_turns_are_in_degrees_and_base_axes():
 
 SHORT_DEMO = """
 import sys
-from ee_control.cli import main, pick
-pick.STEPS = 4  # A frame is slow without a GPU.
+from ee_control.cli import demo, main
+demo.STEPS = 4  # A frame is slow without a GPU.
 sys.exit(main(["demo", "--episodes", "1", *sys.argv[1:]]))
 """
 

@@ -166,7 +166,7 @@ def test_a_step_that_passes_a_bound(room, limit, expected):
         Problem(limits, limits, None, (), None), box, *[None] * (len(Invariants._fields) - 2)
     )
     change, clamped = column(0.4, 0.4), column(room, 0.4)
-    candidate, on_bound = search.bounded(XP, at, fixed, change, clamped, change != clamped)
+    candidate, on_bound = search.bounded_step(XP, at, fixed, change, clamped, change != clamped)
     assert torch.allclose(candidate, column(room, expected))
     assert on_bound[:, 0].tolist() == [True, False]
 

@@ -13,6 +13,7 @@ from mani_skill.agents.robots import Fetch
 import ee_control.maniskill as plugin
 from benchmarks.reference import errors, split_pose
 from ee_control.maniskill import release
+from tests.support.selection import pairwise
 from tests.support.sim import arm_of, needs_release, place_arm, set_qpos
 
 TARGET_MODE = "pd_ee_target_delta_pose"
@@ -67,6 +68,7 @@ def assert_rolls_on(env):
         assert (way * start + turned > math.tau + 0.1).all()
 
 
+@pairwise
 @pytest.mark.parametrize("mode", [TARGET_MODE, "pd_ee_delta_pose"])
 def test_fetch_rolls_its_wrist_through_both_ends(make, backend, mode):
     plugin.configure(backend)
@@ -83,6 +85,7 @@ def test_several_turns_there_and_back(make_one):
         assert turned.item() > 2 * math.tau
 
 
+@pairwise
 @pytest.mark.parametrize(
     "interpolate", [False, pytest.param(True, marks=needs_release("3.0.0b12", "interpolation"))]
 )

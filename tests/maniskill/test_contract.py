@@ -16,6 +16,7 @@ from ee_control.cli import demo
 from ee_control.maniskill import release
 from tests.support import robots
 from tests.support.gpu import always_on_cuda
+from tests.support.selection import pairwise
 from tests.support.sim import (
     MODES,
     arm_action,
@@ -88,6 +89,7 @@ def test_the_headline_runs_on_the_fused_kernel(make_many):
     env.close()
 
 
+@pairwise
 @always_on_cuda
 @pytest.mark.parametrize("mode", MODES)
 def test_every_mode_means_what_stocks_does(make, backend, mode):
@@ -97,6 +99,7 @@ def test_every_mode_means_what_stocks_does(make, backend, mode):
     assert_follows_stocks_goals(env)
 
 
+@pairwise
 @pytest.mark.parametrize(("mode", "frame"), FRAMES)
 def test_every_frame_on_a_moved_and_turned_base(make, mode, frame):
     assert_follows_stocks_goals(custom(make, mode, frame=frame))

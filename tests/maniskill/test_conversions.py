@@ -17,6 +17,7 @@ from ee_control.maniskill import (
     poses,
 )
 from tests.maniskill.test_contract import FRAMES, custom
+from tests.support.selection import pairwise
 from tests.support.sim import (
     MODES,
     arm_action,
@@ -249,6 +250,7 @@ def set_stiffness(env, of_each_env):
             own.set_drive_properties(stiffness, 100.0, 100.0)
 
 
+@pairwise
 @pytest.mark.parametrize(
     ("mode", "size"), [("pd_ee_delta_pose", 0.6), ("pd_ee_target_delta_pose", 1), ("pd_ee_pose", 1)]
 )

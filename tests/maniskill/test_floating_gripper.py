@@ -8,6 +8,7 @@ from scipy.spatial.transform import Rotation
 import ee_control.maniskill as plugin
 from benchmarks.reference import errors, landed, split_pose
 from ee_control import EEControlError
+from tests.support.selection import pairwise
 from tests.support.sim import (
     arm_of,
     drive_targets,
@@ -43,6 +44,7 @@ def goal_and_action(env, size=1.0):
     return (position, rotation), action
 
 
+@pairwise
 @needs_robot
 @each_mode
 def test_the_hand_goes_to_the_pose(make, backend, mode):

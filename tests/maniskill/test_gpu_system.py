@@ -8,6 +8,7 @@ from mani_skill.agents.robots import Panda
 import ee_control.maniskill as plugin
 from benchmarks.reference import errors, landed, split_pose
 from tests.support.gpu import always_on_cuda, no_synchronisation
+from tests.support.selection import pairwise
 from tests.support.sim import (
     all_drive_targets,
     arm_action,
@@ -40,6 +41,7 @@ def test_steps_go_on_after_another_gpu_init(make_many, backend):
     assert torch.allclose(*ends, atol=2e-3)
 
 
+@pairwise
 @always_on_cuda
 @pytest.mark.parametrize("sapien_has_a_stream", [False, True])
 @pytest.mark.parametrize(

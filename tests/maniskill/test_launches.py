@@ -12,6 +12,7 @@ from mani_skill.agents.robots import Panda
 import ee_control.maniskill as plugin
 from benchmarks.reference import errors, split_pose
 from tests.support.gpu import Operations, always_on_cuda, no_synchronisation
+from tests.support.selection import pairwise
 from tests.support.sim import (
     MODES,
     all_drive_targets,
@@ -76,6 +77,7 @@ def panda_with_gripper(**fields):
 MIMIC = {"panda_finger_joint1": {"joint": "panda_finger_joint2", "multiplier": 0.5, "offset": 0.01}}
 
 
+@pairwise
 @pytest.mark.parametrize(
     "fields",
     [

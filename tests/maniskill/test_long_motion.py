@@ -10,6 +10,7 @@ from scipy.spatial.transform import Rotation
 import ee_control.maniskill as plugin
 from benchmarks.reference import errors, split_pose
 from tests.maniskill.torque import action_for, clear_table, run
+from tests.support.selection import pairwise
 from tests.support.sim import arm_of, needs_release, place_arm, with_gripper
 
 TARGET, UNBOUNDED = "pd_ee_target_delta_pose", (math.inf, math.inf)
@@ -28,6 +29,7 @@ def hold(env, *action):
     env.step(with_gripper(torch.tensor([action] * env.num_envs, device=env.device).float()))
 
 
+@pairwise
 @pytest.mark.parametrize("degrees", [-270, 360])
 def test_the_panda_comes_back_from_more_yaw_than_it_has(make, backend, degrees):
     plugin.configure(backend)
@@ -88,6 +90,7 @@ def test_with_an_unbounded_lead_the_target_sinks(make_one):
     assert leads[0] > 0.2 and steps > 8
 
 
+@pairwise
 @pytest.mark.parametrize(
     ("mode", "settings"),
     [

@@ -14,6 +14,7 @@ from sapien import physx
 
 import ee_control.maniskill as plugin
 from ee_control import Chain, Controller, EEControlError, Kinematics, Sphere
+from tests.support.selection import pairwise
 from tests.support.sim import arm_of, drive_targets, needs_release, set_qpos
 
 MODE = "pd_ee_target_delta_pos"
@@ -86,6 +87,7 @@ def assert_moves_by(env, move):
     return targets
 
 
+@pairwise
 @pytest.mark.parametrize("names_file", [True, False])
 def test_a_telescope_gets_half_of_the_move(build, backend, names_file):
     plugin.configure(backend)
@@ -97,6 +99,7 @@ def test_a_telescope_gets_half_of_the_move(build, backend, names_file):
     assert (targets - expected).abs().max() < 1e-4
 
 
+@pairwise
 @pytest.mark.parametrize(
     "driven", [("first",), ("second",), ("first", "second"), ("second", "first")], ids="+".join
 )
@@ -169,6 +172,7 @@ def test_a_mimic_joints_limits_bind_its_driver(build):
         build(telescope(1, 3.0))
 
 
+@pairwise
 @pytest.mark.parametrize("obstacles", [None, [Sphere((5, 5, 5), 0.1)]], ids=["free", "obstacle"])
 def test_a_mimic_joints_velocity_limit_binds_its_driver(build, backend, obstacles):
     plugin.configure(backend)

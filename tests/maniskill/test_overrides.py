@@ -26,6 +26,7 @@ from ee_control.maniskill import release
 from tests.maniskill.conftest import _stock
 from tests.support import robots
 from tests.support.gpu import Operations, always_on_cuda, no_synchronisation
+from tests.support.selection import pairwise
 from tests.support.sim import (
     MODES,
     all_drive_targets,
@@ -238,6 +239,7 @@ def test_a_change_moves_the_hand_as_it_does_with_stock(make, change):
     assert [f"route {route}:" in message for message in about_the_arm] == [True] * bool(route)
 
 
+@pairwise
 @pytest.mark.parametrize("settings", [{}, {"preset": "maniskill_gpu"}, {"hold": True}], ids=str)
 @pytest.mark.parametrize("mode", MODES)
 def test_a_harmless_override_changes_no_target(make, monkeypatch, backend, mode, settings):

@@ -11,6 +11,7 @@ from benchmarks.reference import Reference, as_array, errors, landed, split_pose
 from ee_control.cli import demo
 from ee_control.maniskill import release
 from tests.support import robots
+from tests.support.selection import pairwise
 from tests.support.sim import (
     MODES,
     all_drive_targets,
@@ -58,6 +59,7 @@ def test_picks_recorded_with_one_environment_replay_with_many(make_many):
     assert success.sum() >= 31
 
 
+@pairwise
 @needs_release("3.0.0b22", "delta_solver_config")
 @pytest.mark.parametrize("solver", ["levenberg_marquardt", "pseudo_inverse"])
 @pytest.mark.parametrize("mode", MODES)
@@ -148,6 +150,7 @@ def test_interpolation_moves_alike_on_both_paths(make_many):
     assert (ends[2] - ends[0]).norm() > 1e-2
 
 
+@pairwise
 @pytest.mark.parametrize("bad", [math.nan, math.inf])
 @pytest.mark.parametrize("columns", [slice(1, 2), slice(-1, None), slice(None)], ids=str)
 @pytest.mark.parametrize("mode", ["pd_ee_delta_pose", "pd_ee_target_delta_pos"])

@@ -9,6 +9,7 @@ from benchmarks.reference import errors, landed, split_pose
 from ee_control.cli import demo
 from tests.maniskill.test_overrides import our_warnings
 from tests.support import robots
+from tests.support.selection import pairwise
 from tests.support.sim import (
     arm_action,
     arm_of,
@@ -26,6 +27,7 @@ def field(request, monkeypatch):
     return request.param
 
 
+@pairwise
 @pytest.mark.parametrize("mode", ["pd_ee_delta_pose", "pd_ee_target_delta_pose"])
 def test_the_kernel_and_the_conversions_turn_as_stock_does(make, field, mode):
     with our_warnings() as warned:

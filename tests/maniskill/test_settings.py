@@ -13,6 +13,7 @@ from benchmarks.reference import as_array, errors, landed, split_pose
 from ee_control import Controller
 from tests.control.test_features import EVERYTHING, TOOL
 from tests.support import robots
+from tests.support.selection import pairwise
 from tests.support.sim import (
     arm_action,
     arm_of,
@@ -79,6 +80,7 @@ ROBOTS = {
 }
 
 
+@pairwise
 @pytest.mark.parametrize("mode", ["pd_ee_delta_pos", "pd_ee_target_delta_pose"])
 @pytest.mark.parametrize("uid", ROBOTS)
 def test_several_tips_move_together(make, uid, mode):

@@ -12,6 +12,7 @@ from ee_control import EEControlError, PerEnv
 from ee_control.cli import main
 from ee_control.maniskill import action_to_follow, action_to_joint_targets, joint_targets_to_action
 from tests.maniskill.demonstrations import arrays, record_picks
+from tests.support.selection import pairwise
 from tests.support.sim import MODES, arm_of, drive_targets, place_arm, set_qpos
 
 TIPS = ["left6", "right6"]
@@ -85,6 +86,7 @@ def test_joint_targets_become_an_action_that_puts_both_tips_there(two_arms, mode
     assert radians < 1e-3 or mode.endswith("pos")
 
 
+@pairwise
 @pytest.mark.parametrize("mode", ["pd_ee_delta_pose", "pd_ee_target_delta_pos", "pd_ee_pose"])
 def test_the_tips_follow_different_paths(two_arms, backend, mode):
     plugin.configure(backend, hold=True)

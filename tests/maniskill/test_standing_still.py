@@ -13,6 +13,7 @@ from ee_control.maniskill import release
 from tests.maniskill.demonstrations import arrays, recorder
 from tests.maniskill.torque import IMPEDANCE, OSC, action_for, arm_of, run
 from tests.support import robots
+from tests.support.selection import pairwise
 from tests.support.sim import needs_release, set_qpos
 
 DELTA = "pd_ee_delta_pose"
@@ -113,6 +114,7 @@ def test_a_state_dict_brings_the_held_goal_back(make, mode):
     torch.testing.assert_close(arm_of(env)._target_pose.p, goal, rtol=0, atol=1e-6)
 
 
+@pairwise
 @holding_modes
 @pytest.mark.parametrize("how", ["set_qpos", "set_state"])
 def test_an_arm_that_was_placed_stays_there(make, mode, how):

@@ -8,6 +8,7 @@ import ee_control.maniskill as plugin
 from benchmarks.reference import errors, split_pose
 from ee_control import EEControlError
 from tests.maniskill.test_launches import panda_with_gripper
+from tests.support.selection import pairwise
 from tests.support.sim import arm_action, arm_of, drive_targets, set_qpos, stock_goal, with_gripper
 
 TARGET, DELTA = "pd_ee_target_delta_pose", "pd_ee_delta_pose"
@@ -59,6 +60,7 @@ def as_numpy(state):
     return state.cpu().numpy()
 
 
+@pairwise
 @pytest.mark.parametrize("how", ["dict", "numpy", "flat"])
 def test_a_restored_state_gives_the_same_next_step(make, stateful, how):
     env = make(stateful)
@@ -179,6 +181,7 @@ def test_a_saved_goal_of_the_wrong_shape_is_named(make_one):
         env.set_state_dict(state)
 
 
+@pairwise
 @pytest.mark.parametrize("mode", [TARGET, DELTA])
 @pytest.mark.parametrize("way", [(1, 0, 0), (1, 0, 0.5), (0.5, 1, 0.5)], ids=str)
 def test_the_hand_turns_back_at_once_after_pushing_out_of_reach(make, mode, way):

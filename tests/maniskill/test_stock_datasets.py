@@ -14,6 +14,7 @@ from ee_control.maniskill import release, status
 from tests.maniskill.conftest import _stock
 from tests.support import robots
 from tests.support.gpu import always_on_cuda
+from tests.support.selection import pairwise
 from tests.support.sim import (
     MODES,
     arm_action,
@@ -87,6 +88,7 @@ def test_the_default_preset_does_not(make_one):
     assert drift > 0.5
 
 
+@pairwise
 @pytest.mark.parametrize("mode", ["pd_ee_delta_pose", "pd_ee_target_delta_pos"])
 def test_it_holds_still_where_stocks_solver_fails(make, make_stock, backend, mode):
     plugin.configure(backend, preset="maniskill_cpu")

@@ -24,6 +24,7 @@ from tests.maniskill.torque import (
     run,
 )
 from tests.support.gpu import Operations, always_on_cuda, no_synchronisation
+from tests.support.selection import pairwise
 from tests.support.sim import TORQUE_MODES, needs_release
 
 
@@ -367,6 +368,7 @@ def test_stock_has_no_torque_modes(make_one):
     assert ours == stock + TORQUE_MODES
 
 
+@pairwise
 @each_mode
 @pytest.mark.parametrize("name", ["_preprocess_action", "_clip_and_scale_action"])
 def test_a_replaced_scaling_method_is_called(make, mode, name):

@@ -62,7 +62,7 @@ FULL = (
 )
 
 _MODES_AND_FRAMES = (
-    *("tests/maniskill/test_contract.py", "tests/maniskill/test_paths.py", "-k"),
+    *("tests/maniskill/test_contract.py", "tests/maniskill/test_paths.py", "--every-case", "-k"),
     "(every_mode and fused) or (every_frame and one) or older_solvers",
 )
 OTHER_RELEASES = tuple(
