@@ -9,11 +9,7 @@ from ee_control.backends.fused import cpu, cuda
 from tests.support import robots
 from tests.support.gpu import needs_gpu
 
-pytest_plugins = [
-    "tests.support.pairwise",
-    "tests.support.speed",
-    "tests.support.pretend_cuda.plugin",
-]
+pytest_plugins = ["tests.support.selection", "tests.support.pretend_cuda.plugin"]
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -10,7 +10,9 @@ from benchmarks.reference import Reference, as_array, join_pose
 from ee_control import Controller, EEControlError, Kinematics
 from tests.support import robots
 from tests.support.gpu import always_on_cuda
-from tests.support.selection import pairwise
+from tests.support.selection import pairwise, sampled, slow
+
+pytestmark = sampled
 
 PRESETS = ["accurate", "maniskill_gpu"]
 BAD_NUMBERS = [math.nan, math.inf, -math.inf]
@@ -134,6 +136,7 @@ def test_backends_agree(panda, device, preset):
     assert torch.allclose(fused.step(q, delta), eager.step(q, delta), rtol=0, atol=2e-4)
 
 
+@slow
 @pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no torch.jit.trace")
 @pytest.mark.filterwarnings("ignore")
 def test_a_traced_step_computes_its_answers(panda, backend):

@@ -13,6 +13,9 @@ from ee_control import Chain, Dynamics, EEControlError, ImpedanceController, Per
 from tests.support import robots
 from tests.support.dynamics import ReferenceDynamics
 from tests.support.robots import PANDA_URDF, example_urdf, maniskill_urdf
+from tests.support.selection import sampled, slow
+
+pytestmark = sampled(backend="torch")
 
 DOUBLE = torch.float64
 LOAD = (1.5, 0.02, -0.03, 0.1, 0.01, 0.02, 0.015, 0.001, -0.002, 0.003)
@@ -179,6 +182,7 @@ def test_gradients_match_finite_differences(backend):
     assert torch.autograd.gradcheck(everything, (q, qd, qdd, load), fast_mode=True)
 
 
+@slow
 def test_batches_broadcast_and_a_pickle_needs_no_file(tmp_path):
     path = tmp_path / "panda.urdf"
     path.write_text(PANDA_URDF.read_text())

@@ -5,6 +5,10 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.selection import sampled
+
+pytestmark = sampled
+
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
 

@@ -18,7 +18,7 @@ from benchmarks.meshes import MeshChecker
 from benchmarks.reference import Reference, as_array, join_pose
 from ee_control import Chain, Controller, PerEnv, Plane, Solution, Sphere
 from tests.support import robots
-from tests.support.selection import pairwise
+from tests.support.selection import pairwise, slow
 
 ROWS, STEPS, PERIOD_S, TOLERANCE_M = 16, 3, 0.05, 1e-5
 # Rows by their command, which they keep to. The others get a full action.
@@ -31,6 +31,9 @@ FEATURES = (
     *("tool_offset", "axis_weights", "joint_weights", "rotation_weight", "rest_posture"),
     *("obstacles", "self_collision", "tool_shapes", "gradient", "max_iterations"),
 )
+# The quick ones have each feature once or twice.
+QUICK = [*zip(FEATURES[:7], FEATURES[7:]), FEATURES[-2:]]
+PAIRS = [pytest.param(*x, marks=[] if x in QUICK else slow) for x in combinations(FEATURES, 2)]
 COLLISION_SETTINGS = ("obstacles", "self_collision", "tool_shapes", "collision_margin")
 ALWAYS_CONSTANT = ("self_collision", "tool_shapes", "gradient", "max_iterations", "control_period")
 
@@ -449,11 +452,12 @@ def run_closed_loop(robot, backend, features, forms):
 @pairwise
 @pytest.mark.parametrize("forms", list(product(["constant", "PerEnv"], repeat=2)), ids="-".join)
 @pytest.mark.parametrize("robot", ["panda", "five joints", "mimic", "two tips"])
-@pytest.mark.parametrize(("first", "second"), list(combinations(FEATURES, 2)))
+@pytest.mark.parametrize(("first", "second"), PAIRS)
 def test_two_features_keep_every_guarantee(load, robot, first, second, forms):
     run_closed_loop(load(robot), "torch", (first, second), forms)
 
 
+@slow
 @pytest.mark.parametrize(
     ("robot", "features"),
     [
@@ -480,6 +484,7 @@ def test_a_lead_counts_from_the_measured_hand_within_a_margin(panda):
     assert reference.errors(target, hand)[0].max() < 0.01 + TOLERANCE_M
 
 
+@slow
 @pytest.mark.xfail(
     strict=True,
     raises=AssertionError,

@@ -9,8 +9,10 @@ from ee_control import Controller, EEControlError, Kinematics
 from ee_control.backends import torch_arrays
 from tests.support import heap, robots
 from tests.support.gpu import always_on_cuda, needs_gpu, needs_real_gpu
-from tests.support.selection import pairwise
+from tests.support.selection import pairwise, sampled, slow
 from tests.test_gradients import CALLS, call_and_inputs, gradients
+
+pytestmark = sampled
 
 
 def single(name, chain, backend, device="cpu", rows=3):
@@ -104,6 +106,7 @@ def bytes_gained(step, windows):
 FLAT_BYTES = 500_000
 
 
+@slow
 def test_truncated_backpropagation_keeps_memory_flat(panda, backend):
     # The single step keeps the reference quick.
     preset = "accurate" if backend == "fused" else "maniskill_gpu"
@@ -157,6 +160,7 @@ def test_half_precision_inputs_are_computed_in_full(panda, backend, name, half):
     assert torch.autograd.grad(output.sum(), last)[0].dtype == half
 
 
+@slow
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("compiler", ["aot_eager", "inductor"])
 @needs_real_gpu("torch.compile")
@@ -181,6 +185,7 @@ def tangent_of(call, x):
         return forward_ad.unpack_dual(call(forward_ad.make_dual(x, torch.ones_like(x)))).tangent
 
 
+@slow
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.skipif(torch.__version__ < "2.6", reason="torch.compile cannot see these before 2.6")
 @pytest.mark.parametrize("way", ["jacfwd", "jacrev", "vmap", "dual"])
@@ -211,6 +216,7 @@ def test_tracers_record_the_computation(panda, backend):
     assert torch.allclose(make_fx(lambda q: pose(q))(q + 1)(q), pose(q), atol=1e-5)
 
 
+@slow
 @needs_gpu
 @always_on_cuda
 @pytest.mark.parametrize(

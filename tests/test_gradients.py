@@ -10,6 +10,9 @@ from ee_control import Chain, Controller, FallbackWarning, Kinematics
 from ee_control.backends.fused import adjoint, source
 from tests.support import robots
 from tests.support.gpu import Operations, always_on_cuda
+from tests.support.selection import sampled, slow
+
+pytestmark = sampled(backend="torch")
 
 CALLS = ["pose", "jacobian", "step", "reach"]
 
@@ -70,6 +73,7 @@ def test_mimic_and_prismatic_joints(tmp_path, backend):
     assert gradcheck(Kinematics(chain, backend, dtype=torch.float64).jacobian, q)
 
 
+@slow
 @always_on_cuda
 def test_the_backends_agree_through_rejections_and_pins(panda, device):
     q = robots.anywhere(panda, 300, torch.float64).to(device)

@@ -9,6 +9,9 @@ from benchmarks.reference import Reference, as_array, join_pose
 from ee_control import Chain, EEControlError, Kinematics, solve_ik
 from ee_control.backends.fused import cpu
 from tests.support import robots
+from tests.support.selection import sampled, slow
+
+pytestmark = sampled(backend="torch")
 
 ARMS = {
     "panda": lambda: (robots.PANDA_URDF, "panda_hand_tcp"),
@@ -77,6 +80,7 @@ def test_the_answer_is_the_nearest_to_q(name):
     assert ((solution.q - q).norm(dim=1) < (known - q).norm(dim=1) + 0.01).float().mean() >= 0.99
 
 
+@slow
 def test_whole_turns_toward_q_keep_out_of_the_margin():
     chain, reference = load("ur5")
     lower, upper = robots.limits(chain)
@@ -85,6 +89,7 @@ def test_whole_turns_toward_q_keep_out_of_the_margin():
     assert (reference.errors(solution.q, goal)[0] < 1e-4).mean() >= 0.99
 
 
+@slow
 def test_answers_on_a_limit_follow_their_goal_in_the_gradient(panda):
     kinematics = Kinematics(panda)
     pose = kinematics.pose(robots.anywhere(panda, 1000)).requires_grad_()
@@ -94,6 +99,7 @@ def test_answers_on_a_limit_follow_their_goal_in_the_gradient(panda):
     assert ((gradient[solution.at_limit, 0] - 1).abs() < 0.1).float().mean() > 0.97
 
 
+@slow
 @pytest.mark.parametrize("side", [-1, 1])
 @pytest.mark.parametrize("from_q", [False, True])
 def test_narrower_limits_choose_the_elbows_branch(side, from_q, device):

@@ -14,6 +14,9 @@ from tests.support import robots
 from tests.support.dynamics import ReferenceDynamics
 from tests.support.robosuite_osc import robosuites_torques
 from tests.support.robots import PANDA_REST, PANDA_URDF
+from tests.support.selection import sampled, slow
+
+pytestmark = sampled
 
 EFFORTS = torch.tensor([87.0] * 4 + [12.0] * 3)
 each_mode = pytest.mark.parametrize("mode", ["osc", "impedance"])
@@ -38,6 +41,7 @@ def test_osc_gives_robosuites_torques(panda, reference, backend, device):
     np.testing.assert_allclose(as_array(ours), theirs, rtol=0, atol=1e-3)
 
 
+@slow
 def test_a_steady_wrench_moves_the_tip_by_that_over_each_axis_stiffness(panda, reference):
     stiffness = np.array([500, 1000, 2000, 10, 20, 15])
     q, wrench = robots.near_rest(3, 0.2), np.array([5, -5, 5, 0.2, -0.2, 0.2])
@@ -72,6 +76,7 @@ def test_the_damping_ratio_is_that_of_each_mode_of_motion(panda, reference, peri
     np.testing.assert_allclose(damping, critical, rtol=0.02)
 
 
+@slow
 @each_mode
 def test_any_gains_are_limited_with_a_message_and_settle(panda, reference, mode):
     stiffness = torch.tensor([[1e3, 60], [1e3, 1e3], [1e6, 1e6], [1e30, 20], [3000, 20], [100, 5]])
@@ -119,6 +124,7 @@ def test_the_posture_moves_the_elbow_and_not_the_tip(panda, reference, mode):
     assert reference.errors(path[-1], reference.pose(q))[0] < 1e-4
 
 
+@slow
 @each_mode
 def test_joints_stop_short_of_their_limits(panda, reference, mode):
     controller, q = ImpedanceController(panda, mode=mode), PANDA_REST.repeat(3, 1)
@@ -130,6 +136,7 @@ def test_joints_stop_short_of_their_limits(panda, reference, mode):
     assert (margins > 0).all() and (margins < 0.05).all()
 
 
+@slow
 @each_mode
 def test_torques_stay_within_the_efforts_anywhere_and_are_modest_at_singular_poses(
     panda, reference, backend, mode
@@ -145,6 +152,7 @@ def test_torques_stay_within_the_efforts_anywhere_and_are_modest_at_singular_pos
     assert not controller.solve(upright, 0.1 * torch.randn(50, 7), pose).saturated.any()
 
 
+@slow
 def test_an_arm_with_five_joints_reaches_a_pose_that_it_can():
     path = robots.maniskill_urdf("so100/so100.urdf")
     if not path.exists():

@@ -9,6 +9,9 @@ import torch
 from benchmarks.reference import Reference, as_array, errors, split_pose
 from ee_control import Chain, Kinematics
 from tests.support import robots
+from tests.support.selection import sampled
+
+pytestmark = sampled(backend="torch")
 
 TOLERANCES = [
     pytest.param(torch.float64, 1e-9, id="float64"),

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 import ee_control
+from tests.support.selection import slow
 
 PACKAGE = Path(ee_control.__file__).parent
 LAYERS = [
@@ -68,6 +69,7 @@ def test_the_core_imports_no_simulator():
     assert not loaded & {"mani_skill", "sapien", "gymnasium", "scipy", "pytorch_kinematics"}
 
 
+@slow
 def test_without_maniskill_the_demo_says_what_to_install():
     done = run_python(
         "import sys; sys.modules['mani_skill'] = sys.modules['gymnasium'] = None\n"

@@ -7,6 +7,9 @@ from ee_control import Controller, Kinematics, PerEnv, solve_ik
 from ee_control.errors import InputError
 from tests.support import robots
 from tests.support.odd_tensors import autograd_zero, each_unreadable, shrink
+from tests.support.selection import sampled
+
+pytestmark = sampled
 
 
 @pytest.fixture

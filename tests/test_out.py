@@ -12,7 +12,9 @@ from ee_control.errors import InputError
 from tests.support import robots
 from tests.support.gpu import always_on_cuda
 from tests.support.odd_tensors import autograd_zero, each_unreadable, shrink
-from tests.support.selection import pairwise
+from tests.support.selection import pairwise, sampled, slow
+
+pytestmark = sampled
 
 
 @pytest.fixture
@@ -94,6 +96,7 @@ def test_out_has_the_shape_that_the_inputs_broadcast_to(controller):
         controller.step(q[0], delta, out=q[0])
 
 
+@slow
 def test_several_tips_and_the_implicit_gradient(tmp_path, backend):
     (tmp_path / "snake.urdf").write_text(robots.snake_urdf(4))
     chain = Chain.from_urdf(tmp_path / "snake.urdf", ["l2", "l4"])
@@ -202,6 +205,7 @@ def test_torch_compile_writes_out_in_one_graph(controller, compiler):
         compiled(q, delta, shrink(torch.empty(4, 7)))
 
 
+@slow
 @pytest.mark.filterwarnings("ignore")
 def test_a_wrong_out_is_named_after_torch_compile_gives_up(controller):
     pytest.importorskip("torch._dynamo").reset()

@@ -13,6 +13,9 @@ import torch
 from ee_control import Chain, Controller
 from ee_control.backends.fused.source import row_function
 from tests.support import programs, robots
+from tests.support.selection import sampled, slow
+
+pytestmark = sampled
 
 
 def test_a_million_rows_are_each_solved_as_if_alone(panda, device):
@@ -44,6 +47,7 @@ def test_rows_can_lie_beyond_32_bit_indices(panda, rows):
     assert torch.equal(controller.step(spread.copy_(q), delta), controller.step(q, delta))
 
 
+@slow
 def test_the_generated_step_grows_linearly_with_the_joints(tmp_path):
     def statements(joints):
         path = tmp_path / "snake.urdf"
@@ -94,6 +98,7 @@ torch.save(targets.cpu(), f"rank{rank}.pt")
 """
 
 
+@slow
 def test_torchrun_ranks_share_an_empty_kernel_cache(panda, tmp_path, monkeypatch):
     q, delta = robots.near_rest(50), robots.full_size_deltas(50)
     expected = Controller(panda, "torch").step(q, delta)

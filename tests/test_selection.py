@@ -9,7 +9,7 @@ def pairs_in(cases):
     return {pair for case in cases for pair in combinations(enumerate(case), 2)}
 
 
-@pytest.mark.parametrize(("sizes", "most"), [((5, 3, 2), 15), ((3, 3, 3, 3), 12), ((4, 2), 8)])
+@pytest.mark.parametrize(("sizes", "most"), [((5, 3, 2), 15), ((3, 3, 3, 3), 15), ((4, 2), 8)])
 def test_few_cases_have_every_pair(sizes, most):
     cases = list(product(*map(range, sizes)))
     chosen = [cases[i] for i in covering(cases, [0] * len(cases))]

@@ -8,6 +8,7 @@ import pytest
 from ee_control import Controller, Kinematics
 from ee_control.backends.fused import cpu
 from tests.support import robots
+from tests.support.selection import slow
 
 
 @pytest.fixture
@@ -36,6 +37,7 @@ def test_numeric_settings_compile_nothing(panda, compilations):
     assert len(compilations) == 2
 
 
+@slow
 def test_another_compiler_or_processor_compiles_again(panda, compilations, monkeypatch):
     Kinematics(panda, "fused")
     monkeypatch.setattr(cpu, "_processor", lambda: "another node")
@@ -76,6 +78,7 @@ def test_an_unwritable_home_still_gets_the_fused_backend(panda, tmp_path, monkey
     assert Kinematics(panda).backend == "fused"
 
 
+@slow
 def test_processes_can_fill_the_cache_at_once(cache):
     code = (
         "import sys, torch; from ee_control import Chain, Kinematics\n"

@@ -10,6 +10,9 @@ from ee_control.backends import eager
 from ee_control.backends.fused import printer, source
 from tests.support import robots
 from tests.support.gpu import always_on_cuda
+from tests.support.selection import sampled, slow
+
+pytestmark = sampled
 
 
 def no_compiler(monkeypatch, tmp_path):
@@ -87,6 +90,7 @@ def test_half_precision_is_computed_in_float32_on_torch(panda):
     assert torch.equal(controller.step(q, delta), expected)
 
 
+@slow
 @pytest.mark.parametrize("preset", ["accurate", "maniskill_gpu"])
 def test_off_the_cpu_the_torch_backend_never_reads_a_value(panda, preset):
     # Meta tensors hold no data, so anything that would synchronise on a GPU raises here.

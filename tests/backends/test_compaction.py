@@ -13,6 +13,9 @@ from ee_control.backends import fused
 from ee_control.backends.base import JointBuffers
 from ee_control.program.fields import Field
 from tests.support import robots
+from tests.support.selection import sampled
+
+pytestmark = sampled
 
 
 class Count(NamedTuple):

@@ -14,6 +14,7 @@ from ee_control.backends import fused
 from ee_control.backends.fused import cpu
 from ee_control.program.fields import Field
 from tests.support import robots
+from tests.support.selection import slow
 
 
 @dataclass(frozen=True)
@@ -77,6 +78,7 @@ def test_a_large_result_asks_for_huge_pages(panda):
     assert "hg" in flags.split()
 
 
+@slow
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="the flags are for x86-64")
 @pytest.mark.parametrize("flag", ["-mno-avx512f", "-mno-avx"])
 @pytest.mark.parametrize("compiler", ["gcc", "clang"])

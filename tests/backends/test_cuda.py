@@ -16,6 +16,7 @@ from tests.support.gpu import (
     needs_real_gpu,
     no_synchronisation,
 )
+from tests.support.selection import slow
 
 pytestmark = [needs_gpu, always_on_cuda]
 
@@ -36,6 +37,7 @@ def test_a_step_is_one_kernel(panda, inputs):
     assert on_gpu == ["ee_kernel"]
 
 
+@slow
 def test_nothing_synchronises_even_for_a_nan(panda, backend, inputs):
     controller, (q, delta) = Controller(panda, backend, "cuda"), inputs
     delta[3] = math.nan

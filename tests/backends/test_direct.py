@@ -11,7 +11,7 @@ from ee_control.backends.fused import direct
 from ee_control.errors import InputError
 from tests.support import robots
 from tests.support.odd_tensors import autograd_zero, each_unreadable
-from tests.support.selection import pairwise
+from tests.support.selection import pairwise, slow
 
 
 @pytest.fixture(autouse=True, params=["guard", "no guard"])
@@ -99,6 +99,7 @@ def test_a_tensor_that_is_reshaped_in_place(controller, given):
         controller.step(q, delta)
 
 
+@slow
 def test_no_derivative_is_lost(controller, given):
     q, delta = given
     with forward_ad.dual_level():

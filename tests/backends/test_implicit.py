@@ -7,6 +7,9 @@ from ee_control import Controller, Kinematics, PerEnv
 from ee_control.backends.fused import cpu
 from tests.support import robots
 from tests.support.gpu import always_on_cuda
+from tests.support.selection import sampled, slow
+
+pytestmark = sampled
 
 
 def leaves(rows=5, device="cpu"):
@@ -46,6 +49,7 @@ def test_inputs_and_targets_may_be_overwritten_before_the_backward_pass(panda):
     assert all(map(torch.equal, torch.autograd.grad(targets.sum(), inputs), expected))
 
 
+@slow
 def test_a_solutions_gradients_are_those_of_the_reference(panda):
     q, scale = leaves()[0], torch.full((5,), 0.5, requires_grad=True)
     pose = Kinematics(panda).pose(q.detach() + 0.05).requires_grad_()

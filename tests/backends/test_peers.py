@@ -10,7 +10,10 @@ from ee_control.backends.peers import fast_kinematics
 from ee_control.backends.versions import installed_version, package_reasons
 from tests.support import robots
 from tests.support.gpu import needs_gpu
+from tests.support.selection import sampled, slow
 from tests.test_kinematics import REAL_CHAINS, assert_matches_pinocchio
+
+pytestmark = sampled
 
 # fast_kinematics' documented interface and its quirks, computed on the CPU by another package.
 STAND_IN = """
@@ -119,6 +122,7 @@ def test_a_missing_package_and_a_wrong_dtype_are_reasons(panda, monkeypatch, nam
         Controller(panda, name, dtype=torch.float64)
 
 
+@slow
 def test_auto_falls_from_fused_to_fast_kinematics(panda, install_stand_in, monkeypatch):
     install_stand_in(STAND_IN)
     monkeypatch.setenv("CC", "no-such-compiler")
@@ -127,6 +131,7 @@ def test_auto_falls_from_fused_to_fast_kinematics(panda, install_stand_in, monke
     assert_steps_like_torch(controller, "cpu")
 
 
+@slow
 @pytest.mark.parametrize(
     ("source", "words"),
     [

@@ -20,6 +20,7 @@ from ee_control.backends.fused import cpu, graph, source
 from ee_control.backends.fused.nvrtc import load_nvrtc
 from tests.support import programs, robots
 from tests.support.gpu import always_on_cuda
+from tests.support.selection import slow
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc, and needs sh")
 
@@ -119,6 +120,7 @@ def assert_an_interrupt_stops(process, pids, folder, cached=0):
     assert len(list(folder.glob("cache/*"))) == cached
 
 
+@slow
 def test_a_slow_compile_says_so_once(start, use_compiler, tmp_path):
     use_compiler(GATED)
     process = start("assert Controller(chain).backend == 'fused'")
@@ -139,6 +141,7 @@ def test_only_a_compile_that_outlasts_the_quiet_time_is_told(
     assert ("a backward pass" in printed.err) == bool(lines)
 
 
+@slow
 def test_an_interrupt_stops_the_compilers_of_all_threads(start, use_compiler, tmp_path):
     use_compiler(STUCK)
     process = start("Controller(chain)")
@@ -146,6 +149,7 @@ def test_an_interrupt_stops_the_compilers_of_all_threads(start, use_compiler, tm
     assert_an_interrupt_stops(process, compilers_pids(tmp_path), tmp_path)
 
 
+@slow
 def test_an_interrupt_stops_the_compile_of_a_backward_pass(start, use_compiler, tmp_path):
     use_compiler('[ -e {folder}/built ] || exec {real} "$@"\n' + STUCK)
     process = start(
@@ -156,6 +160,7 @@ def test_an_interrupt_stops_the_compile_of_a_backward_pass(start, use_compiler, 
     assert_an_interrupt_stops(process, compilers_pids(tmp_path), tmp_path, cached=2)
 
 
+@slow
 def test_an_interrupt_stops_nvrtc(start, tmp_path):
     try:
         load_nvrtc()
@@ -216,6 +221,7 @@ def test_at_the_deadline_auto_falls_back_and_a_name_raises(
     assert not list(tmp_path.glob("cache/*"))
 
 
+@slow
 @always_on_cuda
 def test_auto_passes_over_a_kernel_that_is_too_long(chain, device, monkeypatch):
     monkeypatch.setitem(graph._MOST_STATEMENTS, device, 100)
@@ -234,6 +240,7 @@ def test_auto_gives_up_tracing_a_huge_robot(tmp_path, monkeypatch):
     assert gc.isenabled()
 
 
+@slow
 def test_a_backward_kernel_that_is_too_long_leaves_the_step_fused(chain, monkeypatch):
     controller, by_name = Controller(chain), Controller(chain, "fused")
     monkeypatch.setitem(graph._MOST_STATEMENTS, "cpu", 100)
@@ -245,6 +252,7 @@ def test_a_backward_kernel_that_is_too_long_leaves_the_step_fused(chain, monkeyp
     assert torch.allclose(found, expected, atol=1e-4)
 
 
+@slow
 def test_a_long_kernel_is_as_right_and_as_independent_of_its_batch(panda, monkeypatch):
     monkeypatch.setattr(cpu, "_LONG_KERNEL_STATEMENTS", 0)
     controller = Controller(panda, "fused")

@@ -10,6 +10,7 @@ from ee_control.backends import torch_arrays
 from ee_control.backends.torch_arrays import arrays_on
 from tests.support import robots
 from tests.support.gpu import Operations
+from tests.support.selection import slow
 
 NEVER = 10**6
 
@@ -48,6 +49,7 @@ def news_after(monkeypatch):
     return news_after
 
 
+@slow
 @pytest.mark.parametrize("size", [0.0, 1.0, 10.0])
 def test_the_answer_is_the_same_whenever_the_news_comes(panda, news_after, size):
     controller, answers, passes = Controller(panda, "torch", max_iterations=40), [], []

@@ -14,6 +14,7 @@ from ee_control import Controller, Kinematics
 from ee_control.backends.fused import cuda
 from tests.support.gpu import HAS_GPU, always_on_cuda, needs_gpu
 from tests.support.robots import maniskill_urdf
+from tests.support.selection import slow
 from tests.support.sim import needs_release
 
 needs_recent_maniskill = needs_release("3.0.0b22", "the solver that the benchmark calls")
@@ -90,6 +91,7 @@ def test_repeated_actions_come_back_to_the_checked_goal(tmp_path, mode):
     torch.testing.assert_close(targets[100], targets[0], atol=1e-3, rtol=0)
 
 
+@slow
 @needs_recent_maniskill
 def test_set_action_while_exploring(run):
     message, records = run(
@@ -118,6 +120,7 @@ def test_the_workloads_take_turns_in_one_batch(run):
     assert exploring["speedup"] == near_rest["microseconds"] / exploring["microseconds"]
 
 
+@slow
 def test_each_first_step_is_made_in_a_process_with_an_empty_cache(run, monkeypatch):
     monkeypatch.setattr(startup, "LONG_CHAIN", "chain2")
     caches, real = [], subprocess.run
@@ -152,6 +155,7 @@ def test_a_compiled_peer_lands_the_commands_near_rest(tmp_path, peer):
     assert records[0]["landed"] == 1
 
 
+@slow
 @needs_gpu
 @always_on_cuda
 @needs_recent_maniskill
@@ -169,6 +173,7 @@ def test_the_cuda_branches(run, monkeypatch):
             assert r["peak_bytes"] == (1_300_000 if r["contender"].startswith("fused") else 0), r
 
 
+@slow
 @pytest.mark.parametrize("workload", ["near_rest", "exploring"])
 def test_right_gradients_are_timed(run, workload):
     message, records = run(

@@ -11,6 +11,7 @@ import torch
 from benchmarks import torque
 from benchmarks.contenders import Entry
 from benchmarks.torque_control.problem import robosuites_law
+from tests.support.selection import slow
 from tests.support.sim import needs_release
 
 ROOT = Path(__file__).parents[2]
@@ -44,6 +45,7 @@ def test_the_manual_has_the_stored_figures():
     assert torque.table(torque.stored_runs()) in (ROOT / "docs/compliance.md").read_text("utf-8")
 
 
+@slow
 @needs_release("3.0.1", "the task as the example knows it")
 def test_the_example_inserts_the_peg_in_both_modes_and_draws(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)

@@ -30,7 +30,10 @@ from tests.maniskill.demonstrations import (
     replay,
 )
 from tests.support import gpu_buffers, many_envs
+from tests.support.selection import sampled, slow
 from tests.support.sim import needs_release
+
+pytestmark = sampled
 
 CUBE = "env_states/actors/cube"
 needs_batches = needs_release("3.0.0b20", "replay in batches")
@@ -103,6 +106,7 @@ def test_picks_still_succeed_and_maniskill_replays_them(folder, capsys):
     np.testing.assert_allclose(replayed["obs"][:, :9], arrays(output)["obs"][:, :9], atol=1e-3)
 
 
+@slow
 @needs_batches
 def test_batches_keep_episodes_apart(folder, monkeypatch, capsys):
     many_envs.install(monkeypatch, "cpu")
@@ -208,6 +212,7 @@ def distance_m(points, path):
 needs_fetch = needs_release("3.0.0b22", "Fetch's present control modes")
 
 
+@slow
 @pytest.mark.parametrize(
     ("recorded", "policy", "mode", "most_growth", "robot"),
     [
@@ -242,6 +247,7 @@ def test_it_follows_the_path_and_says_how_well(
     np.testing.assert_allclose(again, ours, atol=1e-3)
 
 
+@slow
 def test_a_path_that_the_mode_cannot_follow_is_reported(folder, capsys):
     plugin.configure(workspace=((-2, -2, 0.15), (2, 2, 2)))
     assert main(["convert", "picks.h5", "out.h5"]) == 0
@@ -251,6 +257,7 @@ def test_a_path_that_the_mode_cannot_follow_is_reported(folder, capsys):
     assert report["max_deviation_m"] >= found_m - 2e-4 > 0.01
 
 
+@slow
 @pytest.mark.parametrize("has_states", [True, False])
 def test_it_reads_actions_by_each_episodes_settings(folder, has_states):
     plugin.configure(rotation_vector_actions=True, max_joint_velocity=0.5)
@@ -268,6 +275,7 @@ def test_it_reads_actions_by_each_episodes_settings(folder, has_states):
     assert description(folder / "ee.h5")["ee_control"]["settings"]["rotation_vector_actions"]
 
 
+@slow
 def test_the_next_run_clears_a_killed_runs_draft(folder):
     code = (
         "import os; from ee_control.cli import convert, main; "
@@ -373,6 +381,7 @@ sys.exit(main(["convert", "picks.h5", "out.h5", "--overwrite"]))
 """
 
 
+@slow
 @needs_release("3.0.0b22", "running without Vulkan, whose memory files the size limit also cuts,")
 def test_a_full_disk_stops_it_at_once_and_loses_nothing(folder):
     (folder / "out.h5").write_text("mine")
@@ -390,6 +399,7 @@ def test_a_full_disk_stops_it_at_once_and_loses_nothing(folder):
     assert contents(folder) == before
 
 
+@slow
 def test_more_groups_than_hdf5_keeps_in_its_cache_are_read_back(folder):
     images = np.random.default_rng(0).integers(0, 255, (3, 64, 64, 3), np.uint8)
     groups = {str(i): {"x": np.arange(i, i + 3)} for i in range(4000)}

@@ -14,7 +14,10 @@ from ee_control.errors import InputError
 from ee_control.maniskill import cpu_batches
 from tests.support import many_envs
 from tests.support.gpu import always_on_cuda
+from tests.support.selection import sampled, slow
 from tests.support.sim import needs_release, stock_solver_of
+
+pytestmark = sampled
 
 
 def row(label, output):
@@ -45,6 +48,7 @@ def test_without_a_gpu_it_runs_a_cpu_batch_and_compares_with_stock(monkeypatch, 
     assert ours < 0.1 < stock
 
 
+@slow
 def test_too_many_for_a_cpu_batch_run_one_at_a_time(monkeypatch, capsys):
     monkeypatch.setattr(demo, "_has_gpu", lambda: False)
     monkeypatch.setattr(demo, "_MOST_IN_A_CPU_BATCH", 1)
@@ -75,6 +79,7 @@ def test_stock_gets_its_compiled_solver(monkeypatch):
     assert ["pysapien" in type(solver).__module__ for solver in solvers] == [True]
 
 
+@slow
 @always_on_cuda
 def test_with_a_gpu_it_runs_many_environments(pretend_gpu, monkeypatch, capsys, device):
     many_envs.install(monkeypatch, device)
@@ -104,6 +109,7 @@ def test_a_wrong_episode_count_is_named(capsys, count):
     assert f"from 1 up, not '{count}'" in capsys.readouterr().err
 
 
+@slow
 @pytest.mark.parametrize("many", [False, True])
 def test_the_plot_shows_the_first_pick(monkeypatch, tmp_path, many):
     monkeypatch.setattr(demo, "_has_gpu", lambda: many)

@@ -9,6 +9,9 @@ from ee_control import Controller, FallbackWarning, machine
 from ee_control.backends import versions
 from ee_control.cli import doctor, main
 from ee_control.maniskill import status
+from tests.support.selection import sampled, slow
+
+pytestmark = sampled
 
 
 @pytest.fixture(autouse=True)
@@ -16,6 +19,7 @@ def _few_rows(monkeypatch):
     monkeypatch.setattr(doctor, "_ROWS", 32)
 
 
+@slow
 def test_json_has_versions_devices_and_every_backend(capsys):
     assert main(["doctor", "--json"]) == 0
     report = json.loads(capsys.readouterr().out)

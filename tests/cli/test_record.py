@@ -19,7 +19,10 @@ from tests.envs.torchrun import run_on_two_ranks
 from tests.maniskill.conftest import make_one  # noqa: F401
 from tests.maniskill.demonstrations import arrays, description, replay
 from tests.support import many_envs
+from tests.support.selection import sampled, slow
 from tests.support.sim import needs_release
+
+pytestmark = sampled
 
 # The manual's success rates come from 64, which take a minute more.
 BATCH = int(os.environ.get("EE_CONTROL_TEST_EPISODES", 16))
@@ -61,6 +64,7 @@ def column(path, name):
     return [np.ravel(episode[name])[0] for episode in description(path)["episodes"]]
 
 
+@slow
 @needs_batches
 @pytest.mark.parametrize(
     ("task", "share"), [("PickCube-v1", 0.95), ("StackCube-v1", 0.9), ("PegInsertionSide-v1", 0.75)]
@@ -121,6 +125,7 @@ def test_without_a_gpu_episodes_replay_from_their_seeds(tmp_path, capsys, mode):
     np.testing.assert_allclose(after[:, :3], before[:, :3], atol=1e-4)
 
 
+@slow
 @pytest.mark.parametrize("command", ["ee_control record", "envs.record"])
 def test_two_ranks_share_the_seeds(tmp_path, command):
     words = ["PickCube-v1", tmp_path / "demos.h5", "--episodes=3", "--num-envs=1"]
@@ -150,6 +155,7 @@ def test_an_interrupted_run_keeps_only_its_finished_episodes(tmp_path, monkeypat
         assert not list(tmp_path.iterdir())
 
 
+@slow
 def test_the_files_are_whole_at_every_instant_and_a_run_carries_on_from_each(
     tmp_path, monkeypatch, short_episodes
 ):
@@ -203,6 +209,7 @@ def run_in_trouble(folder, killed_in=0, most_bytes=-1):
     return subprocess.run(words, cwd=folder, env=environment, capture_output=True, text=True)
 
 
+@slow
 def test_a_kill_loses_only_the_episode_under_way(tmp_path, short_episodes, capsys):
     assert run_in_trouble(tmp_path, killed_in=5).returncode == -signal.SIGKILL
     assert assert_whole(path := tmp_path / "demos.h5") == [0, 1, 2, 3]
@@ -212,6 +219,7 @@ def test_a_kill_loses_only_the_episode_under_way(tmp_path, short_episodes, capsy
     assert sorted(os.listdir(tmp_path)) == ["demos.h5", "demos.json"]
 
 
+@slow
 @needs_release("3.0.0b22", "running without Vulkan, whose memory files the size limit also cuts,")
 def test_a_full_disk_stops_it_at_once(tmp_path, short_episodes):
     done = run_in_trouble(tmp_path, most_bytes=100_000)

@@ -4,6 +4,9 @@ import sys
 import pytest
 
 from ee_control.cli import main
+from tests.support.selection import sampled, slow
+
+pytestmark = sampled
 
 PROGRAM = """
 import sys, neighbour
@@ -76,6 +79,7 @@ if __name__ == "__main__":
 """
 
 
+@slow
 @pytest.mark.parametrize(("when", "times"), [("never", 1), ("later", 0), ("in a worker", 0)])
 def test_it_says_once_if_no_end_effector_mode_was_made(tmp_path, when, times):
     (tmp_path / "train.py").write_text(USES)

@@ -16,6 +16,9 @@ from ee_control.maniskill.control.controllers import EEPosController
 from ee_control.maniskill.simulator import buffers
 from tests.support import many_envs
 from tests.support.gpu import HAS_GPU, always_on_cuda, needs_gpu
+from tests.support.selection import sampled, slow
+
+pytestmark = sampled
 
 ON_CUDA = [name for name, check in selftest.CHECKS.items() if check.device_types != ("cpu",)]
 only_pretend = pytest.mark.skipif(HAS_GPU, reason="on a real GPU a race is a matter of luck")
@@ -41,6 +44,7 @@ def report(capfd, *words):
     return code, {check["name"]: check for check in found["checks"]}
 
 
+@slow
 def test_it_passes_on_the_cpu_and_says_what_it_left_out(capfd):
     plugin.configure("pytorch_kinematics", max_joint_step=1e-3)  # A user's settings are not its.
     code, checks = report(capfd, "--device", "cpu")
@@ -60,6 +64,7 @@ def test_an_absent_device_fails(capfd, name):
     assert {check["status"] for check in checks.values()} == {"not run"}
 
 
+@slow
 def test_a_crash_takes_no_other_check_along(tmp_path, monkeypatch, capsys):
     (tmp_path / "mani_skill.py").write_text(
         "import os, signal; os.kill(os.getpid(), signal.SIGKILL)"
@@ -82,6 +87,7 @@ def test_without_maniskill_its_checks_are_not_run(monkeypatch):
     assert (status, '"maniskill" extra' in detail) == ("not run", True)
 
 
+@slow
 @needs_gpu
 @always_on_cuda
 @pytest.mark.parametrize("name", [name for name in ON_CUDA if "fast_kinematics" not in name])

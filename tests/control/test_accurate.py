@@ -12,6 +12,9 @@ from torch.nn.functional import normalize
 from benchmarks.reference import Reference, as_array, join_pose, landed
 from ee_control import Chain, Controller, Kinematics
 from tests.support import robots
+from tests.support.selection import sampled, slow
+
+pytestmark = sampled(backend="torch")
 
 ROWS = 3000
 
@@ -110,6 +113,7 @@ def test_an_unreachable_goal_settles_at_the_nearest_pose(panda, backend, referen
         assert position_error[row] - best.fun < 5e-3
 
 
+@slow
 @pytest.mark.parametrize("elbow", [-0.467, -0.0698], ids=["straight", "bent the wrong way"])
 @pytest.mark.parametrize("settings", [{}, {"max_joint_velocity": True, "control_period": 0.05}])
 def test_an_outstretched_arm_comes_back(panda, backend, reference, elbow, settings):

@@ -13,6 +13,9 @@ from ee_control.backends import eager
 from ee_control.backends.probe import probe_inputs
 from ee_control.control.command import Command
 from tests.support import programs, robots
+from tests.support.selection import sampled, slow
+
+pytestmark = sampled
 
 ARMS = {
     "panda": (robots.PANDA_URDF, "panda_hand_tcp"),
@@ -60,6 +63,7 @@ def test_a_command_within_the_tolerance_is_dropped_as_stock_drops_it(panda, back
     assert (finer.step(q, delta) - q).abs().max() > 5e-5
 
 
+@slow
 def test_gradients_match_finite_differences(panda, backend):
     controller = Controller(panda, backend, dtype=torch.float64, preset="maniskill_cpu")
     inputs = [

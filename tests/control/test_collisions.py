@@ -27,6 +27,9 @@ from ee_control import (
 from ee_control.robot.collision.build import collision_model
 from tests.support import robots
 from tests.support.robots import PANDA_REST
+from tests.support.selection import sampled, slow
+
+pytestmark = sampled(backend="torch")
 
 COMMANDS = int(os.environ.get("EE_CONTROL_TEST_COLLISION_COMMANDS", 200))
 MARGIN_M = 0.005
@@ -101,6 +104,7 @@ def test_no_way_comes_nearer_than_the_margin_or_the_start(name):
     assert ((lower <= targets) & (targets <= upper)).all()
 
 
+@slow
 def test_hundreds_of_exploring_steps_stay_clear_and_keep_moving(panda):
     controller, q = Controller(panda, "fused", **TABLE), robots.near_rest(64)
     path = [q]
@@ -124,6 +128,7 @@ def test_the_backends_agree(panda, device):
     assert ((fused - reference).abs().amax(1) < 2e-3).float().mean() > 0.95
 
 
+@slow
 def test_a_row_gets_the_same_bits_in_any_batch(panda):
     controller = Controller(panda, "fused", **TABLE)
     q, delta = robots.anywhere(panda, 600), robots.full_size_deltas(600)
@@ -196,6 +201,7 @@ def test_the_elbow_moves_aside_and_the_hand_stays_on_its_goal(panda, backend):
     assert metres < 2e-3 and radians < 0.01
 
 
+@slow
 def test_a_tool_that_is_described_counts(panda):
     rod = Capsule((0, 0, 0), (0, 0, 0.1), 0.01)
     controller = Controller(panda, "fused", obstacles=[Plane()], tool_shapes=[rod])
@@ -246,6 +252,7 @@ def test_gradients_of_blocked_steps_match_finite_differences(panda, backend, gra
         assert (error < (1e-4 if gradient == "exact" else 0.05)).float().mean() > 0.9
 
 
+@slow
 def test_solve_ik_finds_a_clear_answer_where_there_is_one(panda):
     obstacles, checker = [Plane(), Box((0.5, 0, 0.3), (0.1, 0.3, 0.02))], load("panda")[1]
     q = robots.anywhere(panda, 3 * COMMANDS)

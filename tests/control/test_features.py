@@ -12,6 +12,9 @@ from benchmarks.reference import Reference, as_array, errors, join_pose, landed
 from ee_control import Chain, Controller, EEControlError, Kinematics
 from ee_control.backends.fused.source import row_function
 from tests.support import programs, robots
+from tests.support.selection import sampled, slow
+
+pytestmark = sampled(backend="torch")
 
 TOOL = (0.02, -0.03, 0.15, 0.8, 0.2, -0.4, 0.4)
 REST = robots.PANDA_REST.tolist()
@@ -56,6 +59,7 @@ def test_a_freed_rotation_may_be_any_size(panda, backend, reference, yaw):
     assert np.abs(as_array(solution.rotation_error) - tilt).max() < 1e-5
 
 
+@slow
 def test_a_heavier_axis_is_served_first(panda, backend, reference):
     misses = []
     for weights in ((1, 1, 1, 1, 1, 1), (1, 1, 20, 1, 1, 1)):
@@ -131,6 +135,7 @@ def test_goals_are_confined_to_the_workspace(panda, backend, reference):
         assert landed(*reference.errors(targets, confined)).mean() >= 0.99
 
 
+@slow
 def test_a_closed_loop_brings_the_joints_back_to_the_rest_posture(panda, backend, reference):
     angles = np.linspace(0, 10 * math.tau, 401)[1:]
     circle = 0.1 * np.stack([np.cos(angles) - 1, np.sin(angles), np.sin(2 * angles) / 2], axis=1)
@@ -163,6 +168,7 @@ def test_a_rest_move_that_is_given_up_does_not_take_the_command_with_it(panda, b
     assert torch.allclose(gradient[:, 2], torch.ones(50).double(), atol=1e-2)
 
 
+@slow
 def test_the_rest_posture_freezes_no_row_that_would_move_without_it(panda):
     q, delta = robots.anywhere(panda, 5000), torch.tensor([0, 0, 1e-3, 0, 0, 0])
     plain, resting = (Controller(panda, **x).step(q, delta) for x in ({}, {"rest_posture": REST}))
@@ -194,6 +200,7 @@ def test_all_features_together_are_differentiable(panda, backend, device):
     assert torch.autograd.gradcheck(step, inputs, fast_mode=backend == "torch")
 
 
+@slow
 def test_all_features_together_agree_across_backends_and_pickling(panda, device):
     q, delta = (x.double().to(device) for x in commands())
     fused, eager = (Controller(panda, n, device, q.dtype, **EVERYTHING) for n in ("fused", "torch"))

@@ -7,6 +7,9 @@ from torch.nn.functional import cosine_similarity
 from ee_control import Chain, Controller, EEControlError, Kinematics, PerEnv, solve_ik
 from tests.support import robots
 from tests.support.gpu import Operations
+from tests.support.selection import sampled, slow
+
+pytestmark = sampled(backend="torch")
 
 DOUBLE = {"dtype": torch.float64}
 
@@ -51,6 +54,7 @@ def test_the_answers_are_those_of_the_exact_setting(panda, backend, device):
         assert torch.allclose(getattr(ours, name).float(), value.float(), atol=1e-5), name
 
 
+@slow
 def test_it_stays_small_over_200_steps_out_of_reach(panda, backend):
     rows, hand = (1000 if backend == "fused" else 30), Kinematics(panda)
     q, delta = robots.near_rest(rows), 0.05 * (2 * torch.rand(rows, 6) - 1)

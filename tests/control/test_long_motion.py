@@ -14,6 +14,9 @@ from torch.nn.functional import normalize
 from benchmarks.reference import Reference, join_pose, landed
 from ee_control import Chain, Controller
 from tests.support import robots
+from tests.support.selection import sampled, slow
+
+pytestmark = sampled(backend="torch")
 
 FIVE_JOINTS = {
     "so101": (robots.example_urdf("so_arm_description/urdf/so101.urdf"), "gripper_frame_link"),
@@ -52,11 +55,13 @@ def wave_and_return(backend, rows, amplitude):
     return (largest > 0.3).float().mean(), is_off.mean()
 
 
+@slow
 def test_a_five_joint_arm_follows_poses_that_it_cannot_reach_and_comes_back(backend):
     leaps, stays_off = wave_and_return(backend, 500, 1)
     assert leaps < 0.02 and stays_off < 0.01
 
 
+@slow
 def test_it_comes_back_from_twice_as_far():
     assert wave_and_return("fused", 2000, 2)[1] < 0.01
 
@@ -72,6 +77,7 @@ def test_five_joint_arms_land_reachable_moves(backend, name):
     assert has_landed[solution.converged].mean() > 0.9995
 
 
+@slow
 def test_the_panda_comes_back_from_more_yaw_than_it_has(panda, backend):
     reference, q = Reference(robots.PANDA_URDF, panda), robots.near_rest(8)
     (position, rotation), ends = reference.pose(q), np.radians([-270, 360] * 4)
@@ -95,6 +101,7 @@ def share_that_jump(controller, rows):
     return has_jumped.float().mean()
 
 
+@slow
 def test_a_steady_push_does_not_make_the_arm_jump(panda, backend):
     rows = 10_000 if backend == "fused" else 400
     assert share_that_jump(Controller(panda, backend), rows) < 0.0005

@@ -14,6 +14,9 @@ from ee_control.backends.fused import cpu
 from ee_control.control.settings import DEFAULTS, TERMS, ControllerSettings
 from tests.support import robots
 from tests.support.gpu import Operations, always_on_cuda, needs_gpu, no_synchronisation
+from tests.support.selection import sampled, slow
+
+pytestmark = sampled(backend="torch")
 
 ENVS = 5
 NAN, INF = math.nan, math.inf
@@ -109,6 +112,7 @@ def test_stocks_solvers_take_a_tool_for_each_environment(panda, backend, preset)
         assert torch.allclose(target, alone.step(q[env], delta[env]), atol=1e-8)
 
 
+@slow
 @pytest.mark.parametrize("name", ["fused", "torch", "pytorch_kinematics"])
 def test_a_thousand_tools_follow_a_path_by_pinocchios_measure(panda, name):
     rows, reference = 1000, Reference(robots.PANDA_URDF, panda)
@@ -137,6 +141,7 @@ def test_the_first_axis_matches_the_batchs_last(panda, backend):
         controller.step(q[:, 0], delta[:, 0])
 
 
+@slow
 def test_any_strides_are_read(panda):
     tensors, (q, delta) = every_setting(), commands()
     reversed_axes = {k: x.permute(*range(x.ndim)[::-1]) for k, x in tensors.items()}
@@ -145,6 +150,7 @@ def test_any_strides_are_read(panda):
     assert torch.equal(*targets)
 
 
+@slow
 def test_a_whole_tile_of_strided_boxes_is_read(panda):
     q, delta = (x.float() for x in commands(8 * ENVS))
     padded = torch.cat([boxes().repeat(8, 1, 1), torch.full((8 * ENVS, 2, 1), NAN)], 2).float()
@@ -178,6 +184,7 @@ BAD = [
 ]
 
 
+@slow
 def test_a_bad_value_flags_its_own_row_and_reaches_no_gradient(panda, backend):
     tensors, q = {k: x.requires_grad_() for k, x in every_setting().items()}, commands()[0]
     controller, goal = (
@@ -197,6 +204,7 @@ def test_a_bad_value_flags_its_own_row_and_reaches_no_gradient(panda, backend):
         tensors[name].data.copy_(kept)
 
 
+@slow
 def test_no_value_however_extreme_gives_a_target_beyond_the_limits(panda, backend):
     tensors, (q, delta) = every_setting(), commands()
     controller, (lower, upper) = (
@@ -236,6 +244,7 @@ def test_gradients_match_finite_differences(panda, backend):
         assert float((gradient * direction).sum()) == pytest.approx(expected, rel=1e-3), name
 
 
+@slow
 def test_rows_that_torch_drops_early_keep_their_own_values(panda):
     """Beyond 128 rows, the torch backend goes on with the unfinished ones alone."""
     tensors = {k: x.repeat(60, *[1] * (x.ndim - 1)) for k, x in every_setting().items()}
@@ -287,6 +296,7 @@ def test_a_pickled_controller_has_the_values_of_that_moment(panda):
     )
 
 
+@slow
 @pytest.mark.skipif(torch.__version__ < "2.3", reason="older compilers do not trace the call")
 def test_a_compiled_graph_reads_the_tensor_and_gives_it_gradients(panda):
     tensors, (q, delta) = tool_and_box(), (x.float() for x in commands())

@@ -9,6 +9,9 @@ import torch
 from benchmarks.reference import Reference, as_array, errors, landed, split_pose
 from ee_control import Chain, Controller, EEControlError, Kinematics, solve_ik
 from tests.support import robots
+from tests.support.selection import sampled, slow
+
+pytestmark = sampled(backend="torch")
 
 ROBOTS = {
     "g1": ("g1_humanoid/g1_simplified_upper_body.urdf", ["left_palm_link", "right_palm_link"]),
@@ -43,6 +46,7 @@ def test_poses_and_jacobians(name, backend):
         )
 
 
+@slow
 def test_solve_ik_finds_both_hands_whole_poses_with_eleven_joints():
     chain, references = load("g1")
     q = robots.anywhere(chain, 200)
@@ -97,6 +101,7 @@ def test_a_chosen_finger_moves_as_it_would_alone():
     assert (chosen[:, :4] - alone).abs().amax(1).median() < 1e-4
 
 
+@slow
 def test_solve_ik_leaves_the_joints_of_other_tips_at_q():
     chain, _ = load("g1")
     q, pose = (
@@ -116,6 +121,7 @@ def test_gradients(backend):
     assert torch.autograd.gradcheck(step, inputs, fast_mode=True)
 
 
+@slow
 def test_solve_ik():
     chain, references = load("g1")
     other = robots.anywhere(chain, 10)

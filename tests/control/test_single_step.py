@@ -7,6 +7,9 @@ import torch
 from benchmarks.reference import Reference, as_array, join_pose
 from ee_control import Chain, Controller
 from tests.support import robots
+from tests.support.selection import sampled
+
+pytestmark = sampled
 
 
 def damped_step(jacobian, twist):

@@ -7,6 +7,7 @@ import torch
 
 from envs import ranks, train
 from tests.envs.torchrun import run_on_two_ranks
+from tests.support.selection import slow
 
 EPISODES, UPDATES = 2, 2
 
@@ -17,6 +18,7 @@ def train_on_two_ranks(folder):
     return [torch.load(folder / f"rank{rank}.pt") for rank in (0, 1)]
 
 
+@slow
 def test_two_ranks_train_one_policy_on_different_episodes(tmp_path):
     first, second = train_on_two_ranks(tmp_path)
     # Building the environment resets it once. Then come the scaling, the updates and the test.

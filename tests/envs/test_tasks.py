@@ -6,7 +6,10 @@ from scipy.spatial.transform import Rotation
 
 from envs import track_pose
 from envs.scara import Scara
+from tests.support.selection import sampled, slow
 from tests.support.sim import MODES, TORQUE_MODES, needs_release
+
+pytestmark = sampled
 
 TRACK, PUSH = "TrackPose-v1", "PushCubeScara-v1"
 needs_small_arms = needs_release("3.0.0b22", "these versions of the SO-100 and Koch")
@@ -107,6 +110,7 @@ def test_an_unsuitable_robot_is_told_what_it_lacks(make_one):
         make_one(task=TRACK, robot_uids=type("Restless", (Panda,), {"keyframes": {}}))
 
 
+@slow
 def test_the_scara_pushes_the_cube_onto_the_mark(make):
     env = make("pd_ee_delta_pos", PUSH)
     assert env.agent.supported_control_modes == ["pd_joint_pos", *MODES, *TORQUE_MODES]

@@ -7,7 +7,10 @@ import torch
 from envs import plot, ppo, train
 from tests.support import many_envs
 from tests.support.gpu import always_on_cuda
+from tests.support.selection import sampled, slow
 from tests.support.sim import arm_of, stock_solver_of
+
+pytestmark = sampled
 
 TINY = ["--num-envs", "2", "--steps", "200"]
 
@@ -30,6 +33,7 @@ def test_advantages_are_discounted_sums_of_surprises():
     torch.testing.assert_close(ppo.advantages(rewards, values), expected)
 
 
+@slow
 def test_ppo_learns_to_repeat_what_it_sees():
     obs = torch.rand(21, 16, 2) - 0.5
     policy = ppo.Policy(obs, 2)
@@ -41,6 +45,7 @@ def test_ppo_learns_to_repeat_what_it_sees():
     assert (policy.mean(obs) - obs).abs().mean() < before / 3
 
 
+@slow
 def test_both_controllers_run_on_repeatable_seeds(tmp_path):
     results = results_of(tmp_path, "--seeds", "3", "3")
     assert results.keys() == {"format_version", "command", "hardware", "versions", "runs"}
@@ -60,6 +65,7 @@ def test_stock_gets_its_compiled_solver():
     assert "pysapien" in type(solver).__module__
 
 
+@slow
 @always_on_cuda
 def test_with_a_gpu_the_environments_run_at_once(tmp_path, monkeypatch, device):
     many_envs.install(monkeypatch, device)

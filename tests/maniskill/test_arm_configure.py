@@ -15,6 +15,7 @@ from ee_control.backends.fused import cpu, cuda
 from ee_control.maniskill import release
 from tests.support import robots
 from tests.support.gpu import always_on_cuda, no_synchronisation
+from tests.support.selection import sampled, slow
 from tests.support.sim import (
     arm_action,
     arm_of,
@@ -25,6 +26,8 @@ from tests.support.sim import (
     stock_goal,
     with_gripper,
 )
+
+pytestmark = sampled(make="many on cpu")
 
 needs_alpha = needs_release("3.0.0b22", "delta_solver_config")
 
@@ -69,6 +72,7 @@ def test_each_environment_has_the_tool_that_was_last_written(make, backend, laun
     assert len(launches) == (backend == "fused")
 
 
+@slow
 def test_a_curriculum_of_workspaces_confines_each_hand(make_many):
     env = make_many()
     arm, floors = arm_of(env), torch.tensor([0.15, 0.2, 0.25], device=env.device)
@@ -82,6 +86,7 @@ def test_a_curriculum_of_workspaces_confines_each_hand(make_many):
         assert torch.allclose(arm.ee_pose_at_base.p[:, 2], floors - lowered, atol=5e-4)
 
 
+@slow
 def test_a_bad_tool_stops_its_own_environment_and_no_longer_than_it_is_bad(make_many):
     env = make_many("pd_ee_target_delta_pose")
     arm, tools = arm_of(env), tools_for(env)
@@ -96,6 +101,7 @@ def test_a_bad_tool_stops_its_own_environment_and_no_longer_than_it_is_bad(make_
     assert not arm.diagnostics.invalid.any()
 
 
+@slow
 def test_a_new_number_compiles_nothing(make_one, monkeypatch):
     env = make_one()
     arm = arm_of(env)
@@ -108,6 +114,7 @@ def test_a_new_number_compiles_nothing(make_one, monkeypatch):
     assert_the_tool_lands(env, arm, torch.tensor([[0.0, 0, 0, 1, 0, 0, 0]]))
 
 
+@slow
 def test_an_axis_that_the_environment_freed_can_be_controlled_again(make_one):
     plugin.configure(axis_weights=(1, 1, 1, 0, 0, 0))
     env = make_one()
@@ -135,6 +142,7 @@ def test_it_keeps_the_other_settings_and_lasts_in_that_environment_alone(make):
     assert_the_tool_lands(env, arm_of(env), tools)
 
 
+@slow
 def test_two_robots_of_a_task_carry_different_tools(make):
     # ManiSkill 3.0.0b9 never places the task's default pair, which then start inside each other.
     env = make(task="TwoRobotPickCube-v1", robot_uids=("panda", "panda"))
@@ -212,6 +220,7 @@ def test_conversions_use_each_environments_values(make_many):
     assert torch.allclose(drive_targets(arm), targets[1].cpu(), atol=1e-5)
 
 
+@slow
 @needs_alpha
 @pytest.mark.parametrize("preset", ["accurate", "maniskill_gpu"])
 @pytest.mark.parametrize("kind", [torch.tensor, np.array, list])
@@ -245,6 +254,7 @@ def test_a_wrong_alpha_is_named(make_one, alpha):
         arm.set_action(torch.zeros(1, 6))
 
 
+@slow
 @pytest.mark.parametrize("width", [1, 3])
 def test_each_environment_turns_by_its_own_rot_lower(make_many, width, monkeypatch):
     env = make_many()

@@ -15,7 +15,10 @@ from ee_control.maniskill.simulator.collision_shapes import description_of, shap
 from ee_control.robot.chain import cut_chain, with_joints
 from ee_control.robot.collision.build import collision_model, large_other_joints
 from tests.support import capsules
+from tests.support.selection import sampled
 from tests.support.sim import set_qpos
+
+pytestmark = sampled
 
 ROBOTS = {"panda": ("panda_hand_tcp", None), "humanoid": (["left_hand", "right_hand"], "torso")}
 """One from a URDF file, and one from an MJCF file with limbs off the chain."""

@@ -17,9 +17,13 @@ from ee_control import Box, EEControlError, PerEnv, Plane
 from ee_control.cli import demo
 from tests.support import gpu_buffers
 from tests.support.gpu import Operations, always_on_cuda, no_synchronisation
+from tests.support.selection import sampled, slow
 from tests.support.sim import arm_action, arm_of, needs_release
 
-pytestmark = needs_release("3.0.0b22", "the scenes that these tests place their actors in")
+pytestmark = [
+    sampled(make="many on cpu"),
+    needs_release("3.0.0b22", "the scenes that these tests place their actors in"),
+]
 STATIC = {"obstacles": "static", "self_collision": True}
 DOWN = torch.tensor([0, 0, -1.0, 0, 0, 0, 1])
 SEEDS = int(os.environ.get("EE_CONTROL_TEST_COLLISION_SEEDS", 4))
@@ -73,6 +77,7 @@ def settled_heights(env, steps=12):
     return env.agent.tcp.pose.p[:, 2].cpu()
 
 
+@slow
 @pytest.mark.parametrize("mode", ["pd_ee_delta_pose", "pd_ee_target_delta_pose"])
 def test_the_robot_presses_neither_on_the_table_nor_on_itself(make_one, mode):
     env, peaks = make_one(mode), []
@@ -84,6 +89,7 @@ def test_the_robot_presses_neither_on_the_table_nor_on_itself(make_one, mode):
     assert max(peaks) < 10
 
 
+@slow
 def test_the_scripted_pick_still_succeeds(make_one):
     plugin.configure(**STATIC)
     env, successes = make_one(), 0
@@ -95,6 +101,7 @@ def test_the_scripted_pick_still_succeeds(make_one):
     assert successes >= 31 and arm_of(env).diagnostics.clearance > 0
 
 
+@slow
 def test_a_target_does_not_wind_up_behind_the_table(make):
     plugin.configure(**STATIC)
     env = make("pd_ee_target_delta_pose")
@@ -106,12 +113,14 @@ def test_a_target_does_not_wind_up_behind_the_table(make):
     assert (env.agent.tcp.pose.p[:, 2].cpu() > pressed + 0.01).all()
 
 
+@slow
 def test_environments_may_have_different_actors(make_many):
     plugin.configure(obstacles="static")
     heights = settled_heights(make_many(task="PickCubeUnderShelves-v0"))
     assert torch.allclose(heights - heights[0], torch.tensor([0, 0.06, 0.08]), atol=4e-3)
 
 
+@slow
 def test_a_listed_actor_is_followed_through_moves_and_reconfiguration(make):
     env = make()
     arm_of(env).configure(obstacles=[env.cube, Plane((0, 0, -1))])
@@ -148,6 +157,7 @@ def _by_name_and_scene(things):
     return sorted(things, key=lambda x: getattr(x, "entity", x).name.partition("_")[2])
 
 
+@slow
 def test_move_to_pose_slides_along_an_obstacle_and_flags_what_is_blocked(make_many):
     env = make_many()
     wall = Box((0.615, 0.25, 0.2), (0.3, 0.01, 0.2))
@@ -161,6 +171,7 @@ def test_move_to_pose_slides_along_an_obstacle_and_flags_what_is_blocked(make_ma
     assert miss[1, [0, 2]].max() < 0.015 and miss[2, :2].max() < 0.015
 
 
+@slow
 def test_fetch_keeps_its_arm_off_its_own_body(make_one):
     env, peaks = make_one(robot_uids="fetch", task="Empty-v1"), []
     actions = torch.zeros(120, *env.action_space.shape)
@@ -179,6 +190,7 @@ def test_an_actor_that_cannot_be_used_is_named(make_one):
     assert settled_heights(env, 3) < 0.1 and arm_of(env).diagnostics.clearance is None
 
 
+@slow
 def test_the_modules_configure_stores_shapes_and_refuses_live_objects(make_one):
     env = make_one()
     for live in (env.cube, Plane(PerEnv(torch.zeros(1, 3)))):

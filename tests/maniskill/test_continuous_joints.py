@@ -13,8 +13,10 @@ from mani_skill.agents.robots import Fetch
 import ee_control.maniskill as plugin
 from benchmarks.reference import errors, split_pose
 from ee_control.maniskill import release
-from tests.support.selection import pairwise
+from tests.support.selection import pairwise, sampled, slow
 from tests.support.sim import arm_of, needs_release, place_arm, set_qpos
+
+pytestmark = sampled
 
 TARGET_MODE = "pd_ee_target_delta_pose"
 BENT_ARM = torch.tensor([0.2, -0.6, 0.1, 1.2, 0.2, -0.7])  # All but the wrist's roll.
@@ -75,6 +77,7 @@ def test_fetch_rolls_its_wrist_through_both_ends(make, backend, mode):
     assert_rolls_on(make(mode, "Empty-v1", robot_uids=fetch_with()))
 
 
+@slow
 def test_several_turns_there_and_back(make_one):
     env = make_one(TARGET_MODE, "Empty-v1", robot_uids=fetch_with())
     place_wrist(env, 1)

@@ -16,7 +16,7 @@ from ee_control.cli import demo
 from ee_control.maniskill import release
 from tests.support import robots
 from tests.support.gpu import always_on_cuda
-from tests.support.selection import pairwise
+from tests.support.selection import pairwise, sampled, slow
 from tests.support.sim import (
     MODES,
     arm_action,
@@ -30,6 +30,8 @@ from tests.support.sim import (
     stock_goal,
     with_gripper,
 )
+
+pytestmark = sampled(make="many on cpu")
 
 FRAMES = [
     *((mode, "body_translation") for mode in ("pd_ee_delta_pos", "pd_ee_target_delta_pos")),
@@ -99,6 +101,7 @@ def test_every_mode_means_what_stocks_does(make, backend, mode):
     assert_follows_stocks_goals(env)
 
 
+@slow
 @pairwise
 @pytest.mark.parametrize(("mode", "frame"), FRAMES)
 def test_every_frame_on_a_moved_and_turned_base(make, mode, frame):
@@ -136,6 +139,7 @@ def test_a_positive_rotation_action_turns_the_hand_the_negative_way(make):
     assert np.abs(turn - [0, 0, -0.2]).max() < 1e-4
 
 
+@slow
 def test_an_absolute_position_holds_the_orientation(make):
     env = custom(make, "pd_ee_delta_pos", use_delta=False, normalize_action=False)
     arm = arm_of(env)
@@ -146,6 +150,7 @@ def test_an_absolute_position_holds_the_orientation(make):
     assert torch.equal(arm.compute_target_pose(before, action).raw_pose, goal)
 
 
+@slow
 @needs_release("3.0.0b22", "delta_solver_config")
 def test_alpha_scales_the_change_and_type_changes_nothing(make):
     env = make()
@@ -162,6 +167,7 @@ def test_alpha_scales_the_change_and_type_changes_nothing(make):
     assert np.abs(arm.diagnostics.position_error.cpu().numpy() - missed).max() < 1e-5
 
 
+@slow
 def test_the_limits_of_the_solvers_urdf_apply(make, tmp_path):
     narrow = tmp_path / "narrow.urdf"
     narrow.write_text(robots.PANDA_URDF.read_text().replace('upper="2.8973"', 'upper="0.02"', 1))

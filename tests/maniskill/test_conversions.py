@@ -17,7 +17,7 @@ from ee_control.maniskill import (
     poses,
 )
 from tests.maniskill.test_contract import FRAMES, custom
-from tests.support.selection import pairwise
+from tests.support.selection import pairwise, sampled
 from tests.support.sim import (
     MODES,
     arm_action,
@@ -27,6 +27,8 @@ from tests.support.sim import (
     stock_goal,
     with_gripper,
 )
+
+pytestmark = sampled(make="many on cpu")
 
 STEP_S = 0.05
 

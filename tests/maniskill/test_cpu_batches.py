@@ -16,11 +16,12 @@ from ee_control.maniskill import cpu_batches, release
 from ee_control.maniskill.simulator import cpu_physics
 from tests.support import many_envs
 from tests.support.gpu import HAS_GPU, always_on_cuda, needs_gpu
+from tests.support.selection import sampled, slow
 from tests.support.sim import arm_of, needs_release, set_qpos
 
 needs_batches = needs_release(cpu_batches.SINCE, "what CPU batches need")
 without_gpu = pytest.mark.skipif(HAS_GPU, reason="GPU physics may start here")
-pytestmark = pytest.mark.filterwarnings("ignore:GPU physics did not start")
+pytestmark = [sampled, pytest.mark.filterwarnings("ignore:GPU physics did not start")]
 
 
 @pytest.fixture
@@ -136,6 +137,7 @@ def test_where_gpu_physics_starts_nothing_changes(monkeypatch):
     assert asked == ["enable_gpu"]
 
 
+@slow
 @needs_batches
 @needs_gpu
 @always_on_cuda
@@ -195,6 +197,7 @@ test.close()
 """
 
 
+@slow
 @needs_release("3.0.1", "all that the baseline uses")
 @pytest.mark.parametrize("mode", [[], ["--control-mode", "pd_ee_delta_pose"]], ids=["joint", "ee"])
 def test_a_script_like_the_ppo_baseline_runs_unchanged(tmp_path, mode):

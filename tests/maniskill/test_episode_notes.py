@@ -9,6 +9,7 @@ from mani_skill.utils import io_utils
 import ee_control.maniskill as plugin
 from ee_control import PerEnv
 from tests.maniskill.demonstrations import description, recorder
+from tests.support.selection import slow
 from tests.support.sim import arm_of, needs_release
 
 
@@ -44,6 +45,7 @@ def test_each_episode_has_the_values_of_its_first_step(make_many, tmp_path):
         io_utils.load_json(path.with_suffix(".json"))
 
 
+@slow
 @needs_release("3.0.0b22", "delta_solver_config")
 def test_stocks_own_values_are_noted_too(make_many, tmp_path):
     task, path = make_many(), tmp_path / "moves.h5"

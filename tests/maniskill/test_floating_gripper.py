@@ -8,7 +8,7 @@ from scipy.spatial.transform import Rotation
 import ee_control.maniskill as plugin
 from benchmarks.reference import errors, landed, split_pose
 from ee_control import EEControlError
-from tests.support.selection import pairwise
+from tests.support.selection import pairwise, sampled
 from tests.support.sim import (
     arm_of,
     drive_targets,
@@ -18,6 +18,8 @@ from tests.support.sim import (
     place_arm,
     with_gripper,
 )
+
+pytestmark = sampled
 
 UID = "floating_panda_gripper"
 needs_robot = needs_release("3.0.0b10", f"{UID} with all of its meshes")

@@ -8,7 +8,7 @@ from mani_skill.agents.robots import Panda
 import ee_control.maniskill as plugin
 from benchmarks.reference import errors, landed, split_pose
 from tests.support.gpu import always_on_cuda, no_synchronisation
-from tests.support.selection import pairwise
+from tests.support.selection import pairwise, sampled
 from tests.support.sim import (
     all_drive_targets,
     arm_action,
@@ -19,6 +19,8 @@ from tests.support.sim import (
     stock_goal,
     with_gripper,
 )
+
+pytestmark = sampled
 
 UP_AND_CLOSE = torch.tensor([[0, 0, 0.5, 0, 0, 0, -1.0]] * 3)
 

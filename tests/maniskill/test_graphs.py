@@ -8,9 +8,15 @@ from ee_control import EEControlError
 from tests.maniskill.conftest import Maker
 from tests.maniskill.torque import IMPEDANCE, arm_of
 from tests.support.gpu import always_on_cuda, needs_gpu
+from tests.support.selection import sampled, slow
 from tests.support.sim import needs_release, panda_with
 
-pytestmark = [needs_gpu, always_on_cuda, needs_release("3.0.0b22", "the controller's saved state")]
+pytestmark = [
+    sampled,
+    needs_gpu,
+    always_on_cuda,
+    needs_release("3.0.0b22", "the controller's saved state"),
+]
 TARGET = "pd_ee_target_delta_pose"
 
 
@@ -92,6 +98,7 @@ def test_the_virtual_target_advances_with_each_replay_and_can_be_assigned(make):
     assert arm.diagnostics.invalid.all()
 
 
+@slow
 @pytest.mark.parametrize("mode", [TARGET, IMPEDANCE])
 def test_a_capture_needs_a_step_first_and_a_change_asks_for_another(make, mode):
     env = make(mode)

@@ -12,7 +12,7 @@ from mani_skill.agents.robots import Panda
 import ee_control.maniskill as plugin
 from benchmarks.reference import errors, split_pose
 from tests.support.gpu import Operations, always_on_cuda, no_synchronisation
-from tests.support.selection import pairwise
+from tests.support.selection import pairwise, sampled
 from tests.support.sim import (
     MODES,
     all_drive_targets,
@@ -22,6 +22,8 @@ from tests.support.sim import (
     needs_release,
     with_gripper,
 )
+
+pytestmark = sampled(make="many on cpu")
 
 
 @always_on_cuda

@@ -10,8 +10,10 @@ from scipy.spatial.transform import Rotation
 import ee_control.maniskill as plugin
 from benchmarks.reference import errors, split_pose
 from tests.maniskill.torque import action_for, clear_table, run
-from tests.support.selection import pairwise
+from tests.support.selection import pairwise, sampled
 from tests.support.sim import arm_of, needs_release, place_arm, with_gripper
+
+pytestmark = sampled
 
 TARGET, UNBOUNDED = "pd_ee_target_delta_pose", (math.inf, math.inf)
 STARTS = {"panda": [0, 0, 0, -2.2, 0, 2.2, 0.8], "fetch": [0, -0.8, 0, 1.2, 0, 0.8, 0]}

@@ -7,7 +7,10 @@ import ee_control.maniskill as plugin
 from ee_control import PerEnv
 from ee_control.errors import InputError
 from tests.support.odd_tensors import autograd_zero, each_unreadable, shrink
+from tests.support.selection import sampled, slow
 from tests.support.sim import all_drive_targets, arm_of
+
+pytestmark = sampled(make="many on cpu")
 
 
 def zeros(env, width):
@@ -33,6 +36,7 @@ def test_an_unreadable_action_is_named(make_one, spoil, words):
         arm_of(env).set_action(spoil(zeros(env, 6)))
 
 
+@slow
 @pytest.mark.parametrize(
     "name", ["action", "PerEnv", "arm's bound", "gripper's bound", "gripper's target", "goal"]
 )

@@ -14,8 +14,10 @@ from sapien import physx
 
 import ee_control.maniskill as plugin
 from ee_control import Chain, Controller, EEControlError, Kinematics, Sphere
-from tests.support.selection import pairwise
+from tests.support.selection import pairwise, sampled
 from tests.support.sim import arm_of, drive_targets, needs_release, set_qpos
+
+pytestmark = sampled(make="many on cpu")
 
 MODE = "pd_ee_target_delta_pos"
 _INERTIAL = (

@@ -13,6 +13,7 @@ from benchmarks.reference import Reference, errors, join_pose, split_pose
 from ee_control import Chain, Controller, EEControlError, Kinematics, solve_ik
 from tests.maniskill.test_robots import assert_lands
 from tests.support import robots
+from tests.support.selection import sampled, slow
 from tests.support.sim import (
     MODES,
     TORQUE_MODES,
@@ -24,6 +25,8 @@ from tests.support.sim import (
     place_arm,
     stock_goal,
 )
+
+pytestmark = sampled
 
 needs_small_arms = needs_release("3.0.0b22", "these versions of the SO-100 and Koch")
 BENT = {"so100": [0.1, -0.6, 0.9, 0.5, 0.2], "koch-v1.1": [0.1, 1.2, 1.6, 0.3, 0.2]}
@@ -141,6 +144,7 @@ def test_subclasses_of_a_bundled_arm_keep_working(make_one):
     assert (arm.ee_link.name, arm.config.stiffness) == ("Fixed_Jaw", [10] * 5)
 
 
+@slow
 @needs_small_arms
 @pytest.mark.parametrize("orientation", ["reachable", "held", "random"])
 @pytest.mark.parametrize("start", ["within 0.5 rad", "solve_ik"])

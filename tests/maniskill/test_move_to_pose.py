@@ -14,7 +14,10 @@ from benchmarks.reference import split_pose
 from ee_control.errors import InputError
 from ee_control.maniskill import move_to_pose
 from tests.maniskill.test_several_tips import tips_of, two_arms  # noqa: F401
+from tests.support.selection import sampled, slow
 from tests.support.sim import MODES, arm_of, needs_release, set_qpos
+
+pytestmark = sampled(make="many on cpu")
 
 # Of different lengths, so that the environments finish at different times.
 MOVES_M = np.array([[0.08, -0.15, 0.1], [-0.05, 0.03, 0.02], [0.0, 0.1, -0.08]])
@@ -98,6 +101,7 @@ def test_a_speed_beyond_the_actions_range_still_gives_a_line(make_one, mode):
     assert off_line_m(env, goal) < 0.01
 
 
+@slow
 @pytest.mark.parametrize("mode", ["pd_ee_delta_pose", "pd_ee_target_delta_pos"])
 def test_only_the_goal_out_of_reach_is_blocked(make_many, mode):
     env = Watched(make_many(mode))
@@ -112,6 +116,7 @@ def test_only_the_goal_out_of_reach_is_blocked(make_many, mode):
     assert move_to_pose(env, env.poses[0]).arrived.all()
 
 
+@slow
 @pytest.mark.parametrize("mode", ["pd_ee_delta_pose", "pd_ee_target_delta_pose"])
 def test_the_hand_slides_along_the_workspace_to_below_its_goal(make, mode):
     env = Watched(make(mode))
@@ -151,6 +156,7 @@ def test_a_hand_that_is_pushed_off_the_line_still_arrives(make_one):
     assert off_line_m(env, goal) > 0.03 and apart(hand(env), goal)[0] <= 0.002
 
 
+@slow
 def test_an_arm_slower_than_asked_is_not_blocked(make_one):
     env = Watched(make_one())
     arm_of(env.unwrapped).configure(max_joint_velocity=0.3)
@@ -177,6 +183,7 @@ def test_one_goal_serves_all_environments_also_with_a_turned_base(make):
     assert (apart(hand(env), goal.expand(env.num_envs, 7)).max(axis=1) <= [0.002, 0.02]).all()
 
 
+@slow
 def test_an_axis_without_weight_does_not_count(make_one):
     env = make_one()
     arm_of(env).configure(axis_weights=(1, 1, 1, 1, 1, 0))

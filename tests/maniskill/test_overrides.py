@@ -26,7 +26,7 @@ from ee_control.maniskill import release
 from tests.maniskill.conftest import _stock
 from tests.support import robots
 from tests.support.gpu import Operations, always_on_cuda, no_synchronisation
-from tests.support.selection import pairwise
+from tests.support.selection import pairwise, sampled, slow
 from tests.support.sim import (
     MODES,
     all_drive_targets,
@@ -37,6 +37,8 @@ from tests.support.sim import (
     place_arm,
     with_gripper,
 )
+
+pytestmark = sampled(make="many on cpu")
 
 ACTION = torch.tensor([0, 0, 0.5, 0, 0, 0.5, 1])
 SOLVER = sys.modules.get("mani_skill.agents.controllers.utils.kinematics")
@@ -308,6 +310,7 @@ def as_maniskills_own(patch, owner, name, source):
     patch.setattr(owner, name, eval(source, names))
 
 
+@slow
 @pytest.mark.parametrize(
     ("route", "owner", "name", "source"),
     [
@@ -358,6 +361,7 @@ def test_a_subclass_may_bring_its_own_frame_and_action_space(make):
     assert torch.allclose(rise.cpu(), torch.tensor([0, 0, 0.01]), atol=1e-5)
 
 
+@slow
 def test_a_setting_that_stocks_solver_would_drop_raises_until_that_is_undone(make_one):
     plugin.configure(workspace=((0, -1, 0), (1, 1, 0.19)))
     arm = arm_of(make_one())

@@ -10,7 +10,7 @@ import pytest
 import torch
 from mani_skill.agents import controllers
 from mani_skill.envs.sapien_env import BaseEnv
-from mani_skill.trajectory import dataset
+from mani_skill.trajectory import dataset, merge_trajectory
 from mani_skill.utils import io_utils
 from mani_skill.utils.wrappers.record import RecordEpisode
 
@@ -18,7 +18,10 @@ import ee_control.maniskill as plugin
 from ee_control import EEControlError
 from ee_control.maniskill.patches.registration import TABLE
 from tests.maniskill.demonstrations import make_env, recorder
+from tests.support.selection import sampled
 from tests.support.sim import arm_of, drive_targets
+
+pytestmark = sampled
 
 ENTRIES = [(group, x) for group in TABLE for x in group.patches if not x.is_missing()]
 each_entry = pytest.mark.parametrize(("group", "patch"), ENTRIES, ids=[str(x) for _, x in ENTRIES])
@@ -31,7 +34,8 @@ def changed_maniskill():
     plugin.unregister()
     try:
         with pytest.MonkeyPatch.context() as later:
-            later.setattr(dataset, "load_json", io_utils.load_json)  # As if it was imported first.
+            for module in (dataset, merge_trajectory):  # As if they were imported first.
+                later.setattr(module, "load_json", io_utils.load_json)
             try:
                 yield later
             finally:

@@ -11,7 +11,7 @@ from benchmarks.reference import Reference, as_array, errors, landed, split_pose
 from ee_control.cli import demo
 from ee_control.maniskill import release
 from tests.support import robots
-from tests.support.selection import pairwise
+from tests.support.selection import pairwise, sampled, slow
 from tests.support.sim import (
     MODES,
     all_drive_targets,
@@ -25,6 +25,8 @@ from tests.support.sim import (
     stock_goal,
     with_gripper,
 )
+
+pytestmark = sampled
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -41,6 +43,7 @@ def test_both_paths_give_the_same_targets(make_many, mode):
         assert (drive_targets(arm_of(one)) - drive_targets(arm_of(many))[1]).abs().max() < 1e-4
 
 
+@slow
 def test_picks_recorded_with_one_environment_replay_with_many(make_many):
     one, many = make_many(num_envs=1), make_many(num_envs=32)
     states, recordings = [], []

@@ -14,6 +14,7 @@ from packaging.version import Version
 import ee_control.maniskill as plugin
 from ee_control import EEControlError
 from ee_control.maniskill import release
+from tests.support.selection import slow
 from tests.support.sim import all_drive_targets, arm_of
 
 
@@ -77,6 +78,7 @@ def test_an_action_that_requires_grad_leaves_no_graph(make_many):
     assert not arm.get_state()["target_pose"].requires_grad
 
 
+@slow
 def test_the_vulkan_workaround_is_no_side_effect_of_the_import():
     code = (
         "import sapien; real = sapien.render.RenderMaterial\n"

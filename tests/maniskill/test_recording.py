@@ -29,7 +29,10 @@ from tests.maniskill.demonstrations import (
     warnings_of,
 )
 from tests.support import robots
+from tests.support.selection import sampled, slow
 from tests.support.sim import arm_action, arm_of, needs_release, with_gripper
+
+pytestmark = sampled
 
 CUBE, TARGET = "env_states/actors/cube", "env_states/controller/arm/target_pose"
 needs_controller_state = needs_release("3.0.0b22", "the controller's part of a state")
@@ -55,6 +58,7 @@ def record_moves(path, mode="pd_ee_target_delta_pose", steps=4, **arguments):
     return path
 
 
+@slow
 @pytest.mark.parametrize(
     "mode", ["pd_ee_delta_pose", "pd_ee_target_delta_pose", "pd_ee_target_delta_pos"]
 )

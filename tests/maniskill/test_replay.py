@@ -23,7 +23,10 @@ from tests.maniskill.demonstrations import (
     replay,
     warnings_of,
 )
+from tests.support.selection import sampled, slow
 from tests.support.sim import arm_of, needs_release, scale_rotations_by
+
+pytestmark = sampled
 
 SETTINGS = {"max_joint_velocity": 0.5, "rotation_vector_actions": True}
 ACTIONS = torch.tensor([0.2, 0.3, 0.2, 0.5, -0.4, 0.6, 1.0]).repeat(12, 1)
@@ -84,6 +87,7 @@ def test_replay_uses_each_episodes_settings_and_notes_them_again(varied):
     assert_replays(saved)
 
 
+@slow
 @needs_batches
 def test_so_does_a_replay_in_many_environments(make_many, tmp_path):
     own = [{"max_joint_velocity": x} for x in (0.2, 0.3, 0.4)] + [{"hold": False}]
@@ -92,6 +96,7 @@ def test_so_does_a_replay_in_many_environments(make_many, tmp_path):
     assert_replays(saved, "-n", "3", "--use-first-env-state")
 
 
+@slow
 @needs_release("3.0.0b22", "a replay in several processes that needs no Vulkan")
 def test_so_does_a_replay_in_several_processes(varied):
     tool = ["-m", "ee_control", "run", "-m", "mani_skill.trajectory.replay_trajectory"]
@@ -114,6 +119,7 @@ def test_explicit_settings_win_with_a_warning_and_the_rest_are_the_files(tmp_pat
     assert_replays(saved)
 
 
+@slow
 def test_an_explicit_default_wins_too(tmp_path):
     path = record(tmp_path / "vectors.h5", rotation_vector_actions=True)
     wanted = record(tmp_path / "plain.h5")
@@ -151,6 +157,7 @@ def test_merging_keeps_each_episodes_note(varied, tmp_path, first):
         assert len(ManiSkillTrajectoryDataset(str(merged))) == 6 * len(ACTIONS)
 
 
+@slow
 @pytest.mark.parametrize("first", [0, 1])
 def test_so_does_merging_without_the_plugin(varied, tmp_path, first):
     paths, merged = [str(varied)], tmp_path / "all.h5"

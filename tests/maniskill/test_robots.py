@@ -27,6 +27,7 @@ from ee_control.maniskill.control import differing_robots
 from ee_control.maniskill.simulator.articulation import controlled_robots
 from tests.maniskill.conftest import Maker
 from tests.support import robots
+from tests.support.selection import sampled, slow
 from tests.support.sim import (
     MODES,
     all_drive_targets,
@@ -40,6 +41,8 @@ from tests.support.sim import (
     stock_goal,
     with_gripper,
 )
+
+pytestmark = sampled(make="many on cpu")
 
 BUNDLED = [
     uid
@@ -99,6 +102,7 @@ def assert_chain_is_the_simulators(env):
     return chain
 
 
+@slow
 def test_every_bundled_robot_and_mode(stock_action_shapes, make):
     assert {uid for uid, _ in stock_action_shapes} >= {"panda", "panda_stick", "fetch"}
     assert {mode for _, mode in stock_action_shapes} >= {*MODES[:4], "pd_ee_delta_pose_align"}
@@ -237,6 +241,7 @@ def test_robots_that_differ_each_land(make_many, monkeypatch, separate, differ):
     assert len(arm_of(env)._robot_terms) == (differ in ("length", "axis", "limits"))
 
 
+@slow
 @pytest.mark.parametrize("preset", ["accurate", "maniskill_cpu"])
 def test_random_link_lengths_follow_a_path_with_their_tools(
     make_many, monkeypatch, backend, preset
@@ -262,6 +267,7 @@ def test_random_link_lengths_follow_a_path_with_their_tools(
     assert not plugin.action_to_follow(env, arm.ee_pose_at_base.raw_pose).saturated.any()
 
 
+@slow
 def test_joints_that_a_task_edits_before_the_first_step_are_seen(make_many):
     for lowest in ([-2.1] * 3, [-2.1, -2.2, -2.05]):
         env = make_many()
@@ -272,6 +278,7 @@ def test_joints_that_a_task_edits_before_the_first_step_are_seen(make_many):
         assert arm_of(env).diagnostics.at_limit.all()
 
 
+@slow
 def test_an_interrupted_first_step_does_not_lose_those_edits(make_many, monkeypatch):
     def interrupt(*_):
         raise KeyboardInterrupt
@@ -296,6 +303,7 @@ def test_a_margin_must_fit_every_robot(make_many, monkeypatch):
         arm_of(make_many(task="Empty-v1")).configure(limit_margin=0.2)
 
 
+@slow
 def test_drawing_new_lengths_and_limits_compiles_nothing(make_many, monkeypatch):
     rng = np.random.default_rng(0)
 

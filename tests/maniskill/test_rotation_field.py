@@ -9,7 +9,7 @@ from benchmarks.reference import errors, landed, split_pose
 from ee_control.cli import demo
 from tests.maniskill.test_overrides import our_warnings
 from tests.support import robots
-from tests.support.selection import pairwise
+from tests.support.selection import pairwise, sampled
 from tests.support.sim import (
     arm_action,
     arm_of,
@@ -19,6 +19,8 @@ from tests.support.sim import (
     scale_rotations_by,
     stock_goal,
 )
+
+pytestmark = sampled(make="many on cpu")
 
 
 @pytest.fixture(params=["rot_lower", "rot_upper"], autouse=True)

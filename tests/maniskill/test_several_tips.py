@@ -12,8 +12,10 @@ from ee_control import EEControlError, PerEnv
 from ee_control.cli import main
 from ee_control.maniskill import action_to_follow, action_to_joint_targets, joint_targets_to_action
 from tests.maniskill.demonstrations import arrays, record_picks
-from tests.support.selection import pairwise
+from tests.support.selection import pairwise, sampled, slow
 from tests.support.sim import MODES, arm_of, drive_targets, place_arm, set_qpos
+
+pytestmark = sampled(make="many on cpu")
 
 TIPS = ["left6", "right6"]
 _AXES = ["0 0 1", "0 1 0", "0 1 0", "0 0 1", "0 1 0", "0 0 1"]
@@ -142,6 +144,7 @@ def test_a_recorded_virtual_target_in_either_layout(two_arms):
         action_to_follow(env, torch.zeros(7))
 
 
+@slow
 def test_a_file_is_converted(tmp_path):
     source, converted = record_picks(tmp_path / "picks.h5", [0]), tmp_path / "converted.h5"
     plugin.configure("torch", tips=["panda_hand_tcp", "panda_link4"])

@@ -13,8 +13,10 @@ from ee_control.maniskill import release
 from tests.maniskill.demonstrations import arrays, recorder
 from tests.maniskill.torque import IMPEDANCE, OSC, action_for, arm_of, run
 from tests.support import robots
-from tests.support.selection import pairwise
+from tests.support.selection import pairwise, sampled, slow
 from tests.support.sim import needs_release, set_qpos
+
+pytestmark = sampled
 
 DELTA = "pd_ee_delta_pose"
 holding_modes = pytest.mark.parametrize("mode", [DELTA, IMPEDANCE])
@@ -59,6 +61,7 @@ def test_the_hand_holds_the_cube_for_ten_seconds(make, mode):
     assert drift_m(env, 200) < 2e-3
 
 
+@slow
 @holding_modes
 def test_with_hold_off_it_sinks(make_one, mode):
     plugin.configure(hold=False)
@@ -66,6 +69,7 @@ def test_with_hold_off_it_sinks(make_one, mode):
     assert drift_m(env, 200) > 0.02
 
 
+@slow
 @pytest.mark.parametrize("mass_kg", [None, 1.0])
 def test_osc_does_not_creep_while_it_grips(make, mass_kg):
     drifts_m = []
@@ -80,6 +84,7 @@ def test_osc_does_not_creep_while_it_grips(make, mass_kg):
     assert drifts_m[0] < 1e-3 and drifts_m[1] > 5e-3
 
 
+@slow
 @pytest.mark.parametrize("preset", ["maniskill_cpu", "maniskill_gpu"])
 def test_stocks_presets_hold_nothing(make_one, preset):
     plugin.configure(preset=preset)
@@ -128,6 +133,7 @@ def test_an_arm_that_was_placed_stays_there(make, mode, how):
     assert (hand(env) - start).norm(dim=1).max() < 2e-3
 
 
+@slow
 @holding_modes
 def test_an_arm_goes_along_with_the_joints_that_carry_it(make, mode):
     class Carried(Panda):

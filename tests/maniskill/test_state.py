@@ -8,8 +8,10 @@ import ee_control.maniskill as plugin
 from benchmarks.reference import errors, split_pose
 from ee_control import EEControlError
 from tests.maniskill.test_launches import panda_with_gripper
-from tests.support.selection import pairwise
+from tests.support.selection import pairwise, sampled, slow
 from tests.support.sim import arm_action, arm_of, drive_targets, set_qpos, stock_goal, with_gripper
+
+pytestmark = sampled(make="many on cpu")
 
 TARGET, DELTA = "pd_ee_target_delta_pose", "pd_ee_delta_pose"
 
@@ -254,6 +256,7 @@ def sinking_under_one_newton(env, steps, *values):
     return (start - push(env, steps, *values)[-1, :, 2]).max()
 
 
+@slow
 def test_the_hold_keeps_a_loaded_hand_in_place(make):
     if make.path == "physx_cuda":
         pytest.skip("pushes on a link through PhysX's CPU interface")

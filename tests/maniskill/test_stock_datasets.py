@@ -14,7 +14,7 @@ from ee_control.maniskill import release, status
 from tests.maniskill.conftest import _stock
 from tests.support import robots
 from tests.support.gpu import always_on_cuda
-from tests.support.selection import pairwise
+from tests.support.selection import pairwise, sampled
 from tests.support.sim import (
     MODES,
     arm_action,
@@ -25,6 +25,8 @@ from tests.support.sim import (
     place_arm,
     with_gripper,
 )
+
+pytestmark = sampled
 
 START = robots.PANDA_REST + torch.tensor([0, -0.4, 0, 0, 0, -0.4, 0])  # Well clear of the table.
 

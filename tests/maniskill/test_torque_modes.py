@@ -24,8 +24,10 @@ from tests.maniskill.torque import (
     run,
 )
 from tests.support.gpu import Operations, always_on_cuda, no_synchronisation
-from tests.support.selection import pairwise
+from tests.support.selection import pairwise, sampled, slow
 from tests.support.sim import TORQUE_MODES, needs_release
+
+pytestmark = sampled
 
 
 def without_sapiens_copies(make, env, monkeypatch):
@@ -298,6 +300,7 @@ def test_two_robots_each_have_their_own_mode(make_many):
         assert (agent.tcp.pose.p[:, 2] - start).min() > 0.03
 
 
+@slow
 def test_a_tool_and_a_workspace_shape_the_goal(make_one):
     plugin.configure("torch")
     env = make_one(IMPEDANCE)
@@ -334,6 +337,7 @@ def test_a_setting_that_torques_cannot_honour_is_refused(make_one, name):
         make_one(OSC)
 
 
+@slow
 @pytest.mark.parametrize("was_built", [False, True])
 def test_a_refused_change_of_mode_changes_nothing(make_one, was_built):
     env = make_one(OSC if was_built else "pd_ee_delta_pose")

@@ -28,7 +28,10 @@ from tests.maniskill.torque import (
 from tests.support import robots
 from tests.support.gpu import always_on_cuda
 from tests.support.robosuite_osc import robosuites_torques
+from tests.support.selection import sampled, slow
 from tests.support.sim import needs_release, set_qpos
+
+pytestmark = sampled(make="many on cpu")
 
 LIMITED = "ignore:The stiffness or damping_ratio is more"
 
@@ -80,6 +83,7 @@ def test_pressing_on_the_table_gives_stiffness_times_depth(make_one, depth_m, gr
     assert float(arm_of(env).diagnostics.wrench[0, 2]) == pytest.approx(-1000 * depth_m, rel=0.1)
 
 
+@slow
 def test_a_policy_varies_each_environments_stiffness_and_wrench(make_many):
     if make_many.path == "physx_cuda":
         pytest.skip("the test pushes through the CPU's interface")
@@ -96,6 +100,7 @@ def test_a_policy_varies_each_environments_stiffness_and_wrench(make_many):
         assert moved == pytest.approx([(5 + pulls) / k for k in per_metre], rel=0.02)
 
 
+@slow
 @always_on_cuda
 @each_mode
 def test_one_environment_and_many_agree_within_a_millimetre(make_many, mode):
@@ -253,6 +258,7 @@ def test_gravity_that_is_turned_on_later_is_compensated(make_many):
     assert (arm_of(env).ee_pos - start).norm(dim=1).max() < 1e-3
 
 
+@slow
 def test_a_payloads_weight_is_carried_though_the_links_have_none(make_one):
     plugin.configure("torch")
     env = make_one(IMPEDANCE)

@@ -12,7 +12,10 @@ from mani_skill.utils.wrappers import RecordEpisode
 
 import ee_control.maniskill as plugin
 from ee_control.maniskill import release
+from tests.support.selection import sampled, slow
 from tests.support.sim import needs_release
+
+pytestmark = sampled
 
 GUARDED_IMPORT = """
 import json, sys
@@ -49,6 +52,7 @@ def python(*arguments, cwd):
     return done.stdout
 
 
+@slow
 @pytest.mark.parametrize("context", ["spawn", "forkserver"])
 def test_async_vector_env_with_the_import_under_the_main_guard(tmp_path, context):
     (tmp_path / "train.py").write_text(GUARDED_IMPORT)
@@ -57,6 +61,7 @@ def test_async_vector_env_with_the_import_under_the_main_guard(tmp_path, context
     assert reports == [["torch", pytest.approx(bound, abs=1e-6)] for bound in (0.01, 0.02)]
 
 
+@slow
 def test_gym_make_can_import_the_plugin(tmp_path):
     code = f"""
 import gymnasium as gym
@@ -72,6 +77,7 @@ print(env.unwrapped.agent.controller.controllers["arm"].backend)
     assert python("-c", code, cwd=tmp_path).split()[-1] == "fused"
 
 
+@slow
 @needs_release("3.0.0b22", "replaying without a renderer")
 def test_parallel_replay_under_ee_control_run(tmp_path):
     plugin.allow_missing_vulkan()

@@ -20,7 +20,10 @@ from ee_control.cli import main
 from tests.maniskill.demonstrations import arrays, description, make_env, replay, warnings_of
 from tests.maniskill.torque import arm_of
 from tests.support import robots
+from tests.support.selection import sampled, slow
 from tests.support.sim import needs_release, scale_rotations_by
+
+pytestmark = sampled
 
 HERE = Path(__file__).parent
 RELEASES = ("da4eeb1", "90a4cf9")
@@ -75,6 +78,7 @@ def test_a_pickled_controller_and_its_chain_work(panda, release):
     assert controller._arguments[0] == robots.panda()
 
 
+@slow
 @each_file("objects.pickle")
 def test_pickled_objects_give_the_same_answers(path, panda, monkeypatch):
     monkeypatch.chdir(
