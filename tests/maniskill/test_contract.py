@@ -94,6 +94,7 @@ def test_the_headline_runs_on_the_fused_kernel(make_many):
 @pairwise
 @always_on_cuda
 @pytest.mark.parametrize("mode", MODES)
+@sampled("mode", make="many on cpu")
 def test_every_mode_means_what_stocks_does(make, backend, mode):
     plugin.configure(backend)
     env = make(mode)

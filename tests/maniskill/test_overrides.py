@@ -244,6 +244,7 @@ def test_a_change_moves_the_hand_as_it_does_with_stock(make, change):
 @pairwise
 @pytest.mark.parametrize("settings", [{}, {"preset": "maniskill_gpu"}, {"hold": True}], ids=str)
 @pytest.mark.parametrize("mode", MODES)
+@sampled("make", backend="torch")
 def test_a_harmless_override_changes_no_target(make, monkeypatch, backend, mode, settings):
     plugin.configure(backend, **settings)
     plain, hooked = make(mode), make(mode)

@@ -57,6 +57,7 @@ def test_only_the_later_substeps_fetch_the_joints(make_many):
 
 
 @always_on_cuda
+@sampled("mode")
 @each_mode
 def test_a_substep_is_one_launch_and_only_sapien_waits(make_many, launches, monkeypatch, mode):
     env = make_many(mode)

@@ -12,10 +12,10 @@ slow = pytest.mark.slow
 """A plain ``scripts/test.sh`` leaves it out."""
 sampled = pytest.mark.sampled
 """A test's first case is quick, and its others are slow. ``sampled(backend="torch")`` takes the
-first with that value, if there is one."""
+first with that value, if there is one, and ``sampled("mode")`` takes one for each mode."""
 
 _TESTS = Path(__file__).parents[1]
-_WITH_SIMULATOR = ("maniskill", "cli", "envs", "benchmarks", "matrix", "released", "test_manual.py")
+_WITH_SIMULATOR = ("maniskill", "cli", "matrix", "released")
 
 
 def covering(cases, ranks):
@@ -53,7 +53,7 @@ def pytest_configure(config):
     for marker in (
         "pairwise: runs each pair of values, not each combination",
         "slow: a plain scripts/test.sh leaves it out",
-        "sampled(**values): all cases but the first with these values are slow",
+        "sampled(*names, **values): one case is quick, or one for each value of the names",
         "simulator: is in a folder whose tests may depend on ManiSkill's release",
     ):
         config.addinivalue_line("markers", marker)
@@ -70,7 +70,7 @@ def pytest_collection_modifyitems(config, items):
         config.hook.pytest_deselected(items=[item for item in items if item in spare])
         items[:] = [item for item in items if item not in spare]
     for own in _cases_by_test(items, "sampled"):
-        for item in sorted(own, key=lambda item: (_rank(item), _unwanted_values(item)))[1:]:
+        for item in _not_sampled(own):
             item.add_marker(slow)
     for item in items:
         if "nvrtc" in item.fixturenames:  # CI installs it after the quick tests.
@@ -88,7 +88,7 @@ def _cases_by_test(items, marker):
 
 
 def _spare(items):
-    cases = [tuple(repr(x) for _, x in sorted(item.callspec.params.items())) for item in items]
+    cases = [tuple(repr(x) for _, x in sorted(_values(item).items())) for item in items]
     return set(items) - {items[i] for i in covering(cases, [_rank(item) for item in items])}
 
 
@@ -98,7 +98,16 @@ def _rank(item):
     return is_skipped, item.get_closest_marker("needs_gpu") is not None
 
 
-def _unwanted_values(item):
-    own = item.callspec.params if hasattr(item, "callspec") else {}
-    wanted = item.get_closest_marker("sampled").kwargs
-    return sum(own.get(name, value) != value for name, value in wanted.items())
+def _not_sampled(items):
+    mark, quick = items[0].get_closest_marker("sampled"), {}
+
+    def unwanted(item):
+        return sum(_values(item).get(name, value) != value for name, value in mark.kwargs.items())
+
+    for item in sorted(items, key=lambda item: (_rank(item), unwanted(item))):
+        quick.setdefault(repr([_values(item)[name] for name in mark.args]), item)
+    return set(items) - set(quick.values())
+
+
+def _values(item):
+    return item.callspec.params if hasattr(item, "callspec") else {}
