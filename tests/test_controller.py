@@ -6,10 +6,13 @@ import numpy as np
 import pytest
 import torch
 
-from benchmarks.support.reference import Reference, as_array, join_pose
+from benchmarks.reference import Reference, as_array, join_pose
 from ee_control import Controller, EEControlError, Kinematics
 from tests.support import robots
 from tests.support.gpu import always_on_cuda
+from tests.support.selection import pairwise, sampled, slow
+
+pytestmark = sampled
 
 PRESETS = ["accurate", "maniskill_gpu"]
 BAD_NUMBERS = [math.nan, math.inf, -math.inf]
@@ -47,6 +50,7 @@ def test_a_quaternion_of_either_sign_and_any_length_is_the_same_pose(panda, back
     assert torch.allclose(controller.reach(q, scaled), controller.reach(q, pose), atol=1e-4)
 
 
+@pairwise
 @pytest.mark.parametrize("preset", PRESETS)
 @pytest.mark.parametrize("bad", BAD_NUMBERS)
 def test_a_bad_action_holds_its_row_alone(panda, backend, device, preset, bad):
@@ -58,6 +62,7 @@ def test_a_bad_action_holds_its_row_alone(panda, backend, device, preset, bad):
     assert torch.equal(controller.step(q, delta), expected)
 
 
+@pairwise
 @always_on_cuda
 @pytest.mark.parametrize("preset", PRESETS)
 @pytest.mark.parametrize("bad", BAD_NUMBERS)
@@ -131,6 +136,7 @@ def test_backends_agree(panda, device, preset):
     assert torch.allclose(fused.step(q, delta), eager.step(q, delta), rtol=0, atol=2e-4)
 
 
+@slow
 @pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no torch.jit.trace")
 @pytest.mark.filterwarnings("ignore")
 def test_a_traced_step_computes_its_answers(panda, backend):

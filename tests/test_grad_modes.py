@@ -9,7 +9,10 @@ from ee_control import Controller, EEControlError, Kinematics
 from ee_control.backends import torch_arrays
 from tests.support import heap, robots
 from tests.support.gpu import always_on_cuda, needs_gpu, needs_real_gpu
+from tests.support.selection import pairwise, sampled, slow
 from tests.test_gradients import CALLS, call_and_inputs, gradients
+
+pytestmark = sampled
 
 
 def single(name, chain, backend, device="cpu", rows=3):
@@ -17,6 +20,7 @@ def single(name, chain, backend, device="cpu", rows=3):
     return call, [x.detach() for x in inputs]
 
 
+@pairwise
 @pytest.mark.parametrize("name", CALLS)
 @pytest.mark.parametrize("first", [torch.inference_mode, torch.enable_grad])
 def test_any_mode_can_follow_any_other(panda, backend, name, first):
@@ -49,6 +53,7 @@ def test_inputs_made_in_inference_mode(panda, backend, name, rows):
         assert torch.allclose(found, expected[index], atol=1e-5)
 
 
+@pairwise
 @pytest.mark.parametrize("rows", [1, 3])
 @pytest.mark.parametrize("name", CALLS)
 def test_inputs_and_outputs_are_the_callers_to_overwrite(panda, backend, name, rows):
@@ -101,6 +106,7 @@ def bytes_gained(step, windows):
 FLAT_BYTES = 500_000
 
 
+@slow
 def test_truncated_backpropagation_keeps_memory_flat(panda, backend):
     # The single step keeps the reference quick.
     preset = "accurate" if backend == "fused" else "maniskill_gpu"
@@ -143,6 +149,7 @@ def test_tf32_does_not_lower_the_precision(panda, backend, name, request):
     assert torch.allclose(gradients(call, *inputs), exact[1], rtol=0, atol=1e-5)
 
 
+@pairwise
 @pytest.mark.parametrize("half", [torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("name", CALLS)
 def test_half_precision_inputs_are_computed_in_full(panda, backend, name, half):
@@ -153,6 +160,7 @@ def test_half_precision_inputs_are_computed_in_full(panda, backend, name, half):
     assert torch.autograd.grad(output.sum(), last)[0].dtype == half
 
 
+@slow
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("compiler", ["aot_eager", "inductor"])
 @needs_real_gpu("torch.compile")
@@ -177,6 +185,7 @@ def tangent_of(call, x):
         return forward_ad.unpack_dual(call(forward_ad.make_dual(x, torch.ones_like(x)))).tangent
 
 
+@slow
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.skipif(torch.__version__ < "2.6", reason="torch.compile cannot see these before 2.6")
 @pytest.mark.parametrize("way", ["jacfwd", "jacrev", "vmap", "dual"])
@@ -207,6 +216,7 @@ def test_tracers_record_the_computation(panda, backend):
     assert torch.allclose(make_fx(lambda q: pose(q))(q + 1)(q), pose(q), atol=1e-5)
 
 
+@slow
 @needs_gpu
 @always_on_cuda
 @pytest.mark.parametrize(

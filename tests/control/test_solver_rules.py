@@ -10,7 +10,7 @@ import pytest
 import torch
 from torch.nn.functional import normalize
 
-from benchmarks.support.reference import Reference, as_array, landed
+from benchmarks.reference import Reference, as_array, landed
 from ee_control import Chain, Controller, Kinematics
 from ee_control.backends.torch_arrays import arrays_on
 from ee_control.control.problem import Bounds, Problem, middle_of
@@ -166,7 +166,7 @@ def test_a_step_that_passes_a_bound(room, limit, expected):
         Problem(limits, limits, None, (), None), box, *[None] * (len(Invariants._fields) - 2)
     )
     change, clamped = column(0.4, 0.4), column(room, 0.4)
-    candidate, on_bound = search.bounded(XP, at, fixed, change, clamped, change != clamped)
+    candidate, on_bound = search.bounded_step(XP, at, fixed, change, clamped, change != clamped)
     assert torch.allclose(candidate, column(room, expected))
     assert on_bound[:, 0].tolist() == [True, False]
 

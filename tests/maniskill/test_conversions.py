@@ -8,7 +8,7 @@ import torch
 from scipy.spatial.transform import Rotation
 
 import ee_control.maniskill as plugin
-from benchmarks.support.reference import errors, split_pose
+from benchmarks.reference import errors, split_pose
 from ee_control import EEControlError
 from ee_control.maniskill import (
     action_to_follow,
@@ -17,6 +17,7 @@ from ee_control.maniskill import (
     poses,
 )
 from tests.maniskill.test_contract import FRAMES, custom
+from tests.support.selection import pairwise, sampled
 from tests.support.sim import (
     MODES,
     arm_action,
@@ -26,6 +27,8 @@ from tests.support.sim import (
     stock_goal,
     with_gripper,
 )
+
+pytestmark = sampled(make="many on cpu")
 
 STEP_S = 0.05
 
@@ -249,6 +252,7 @@ def set_stiffness(env, of_each_env):
             own.set_drive_properties(stiffness, 100.0, 100.0)
 
 
+@pairwise
 @pytest.mark.parametrize(
     ("mode", "size"), [("pd_ee_delta_pose", 0.6), ("pd_ee_target_delta_pose", 1), ("pd_ee_pose", 1)]
 )

@@ -6,8 +6,9 @@ import torch
 from scipy.spatial.transform import Rotation
 
 import ee_control.maniskill as plugin
-from benchmarks.support.reference import errors, landed, split_pose
+from benchmarks.reference import errors, landed, split_pose
 from ee_control import EEControlError
+from tests.support.selection import pairwise, sampled
 from tests.support.sim import (
     arm_of,
     drive_targets,
@@ -17,6 +18,8 @@ from tests.support.sim import (
     place_arm,
     with_gripper,
 )
+
+pytestmark = sampled
 
 UID = "floating_panda_gripper"
 needs_robot = needs_release("3.0.0b10", f"{UID} with all of its meshes")
@@ -43,6 +46,7 @@ def goal_and_action(env, size=1.0):
     return (position, rotation), action
 
 
+@pairwise
 @needs_robot
 @each_mode
 def test_the_hand_goes_to_the_pose(make, backend, mode):

@@ -10,8 +10,9 @@ import torch
 from mani_skill.agents.robots import Panda
 
 import ee_control.maniskill as plugin
-from benchmarks.support.reference import errors, split_pose
+from benchmarks.reference import errors, split_pose
 from tests.support.gpu import Operations, always_on_cuda, no_synchronisation
+from tests.support.selection import pairwise, sampled
 from tests.support.sim import (
     MODES,
     all_drive_targets,
@@ -21,6 +22,8 @@ from tests.support.sim import (
     needs_release,
     with_gripper,
 )
+
+pytestmark = sampled(make="many on cpu")
 
 
 @always_on_cuda
@@ -76,6 +79,7 @@ def panda_with_gripper(**fields):
 MIMIC = {"panda_finger_joint1": {"joint": "panda_finger_joint2", "multiplier": 0.5, "offset": 0.01}}
 
 
+@pairwise
 @pytest.mark.parametrize(
     "fields",
     [

@@ -8,9 +8,12 @@ import torch
 from scipy.spatial.transform import Rotation
 
 import ee_control.maniskill as plugin
-from benchmarks.support.reference import errors, split_pose
+from benchmarks.reference import errors, split_pose
 from tests.maniskill.torque import action_for, clear_table, run
+from tests.support.selection import pairwise, sampled
 from tests.support.sim import arm_of, needs_release, place_arm, with_gripper
+
+pytestmark = sampled
 
 TARGET, UNBOUNDED = "pd_ee_target_delta_pose", (math.inf, math.inf)
 STARTS = {"panda": [0, 0, 0, -2.2, 0, 2.2, 0.8], "fetch": [0, -0.8, 0, 1.2, 0, 0.8, 0]}
@@ -28,6 +31,7 @@ def hold(env, *action):
     env.step(with_gripper(torch.tensor([action] * env.num_envs, device=env.device).float()))
 
 
+@pairwise
 @pytest.mark.parametrize("degrees", [-270, 360])
 def test_the_panda_comes_back_from_more_yaw_than_it_has(make, backend, degrees):
     plugin.configure(backend)
@@ -88,6 +92,7 @@ def test_with_an_unbounded_lead_the_target_sinks(make_one):
     assert leads[0] > 0.2 and steps > 8
 
 
+@pairwise
 @pytest.mark.parametrize(
     ("mode", "settings"),
     [

@@ -20,12 +20,13 @@ from mani_skill.utils import gym_utils
 from mani_skill.utils.structs import Articulation, Pose
 
 import ee_control.maniskill as plugin
-from benchmarks.support.reference import errors, split_pose
+from benchmarks.reference import errors, split_pose
 from ee_control import EEControlError
 from ee_control.maniskill import release
 from tests.maniskill.conftest import _stock
 from tests.support import robots
 from tests.support.gpu import Operations, always_on_cuda, no_synchronisation
+from tests.support.selection import pairwise, sampled, slow
 from tests.support.sim import (
     MODES,
     all_drive_targets,
@@ -36,6 +37,8 @@ from tests.support.sim import (
     place_arm,
     with_gripper,
 )
+
+pytestmark = sampled(make="many on cpu")
 
 ACTION = torch.tensor([0, 0, 0.5, 0, 0, 0.5, 1])
 SOLVER = sys.modules.get("mani_skill.agents.controllers.utils.kinematics")
@@ -238,8 +241,10 @@ def test_a_change_moves_the_hand_as_it_does_with_stock(make, change):
     assert [f"route {route}:" in message for message in about_the_arm] == [True] * bool(route)
 
 
+@pairwise
 @pytest.mark.parametrize("settings", [{}, {"preset": "maniskill_gpu"}, {"hold": True}], ids=str)
 @pytest.mark.parametrize("mode", MODES)
+@sampled("make", backend="torch")
 def test_a_harmless_override_changes_no_target(make, monkeypatch, backend, mode, settings):
     plugin.configure(backend, **settings)
     plain, hooked = make(mode), make(mode)
@@ -306,6 +311,7 @@ def as_maniskills_own(patch, owner, name, source):
     patch.setattr(owner, name, eval(source, names))
 
 
+@slow
 @pytest.mark.parametrize(
     ("route", "owner", "name", "source"),
     [
@@ -356,6 +362,7 @@ def test_a_subclass_may_bring_its_own_frame_and_action_space(make):
     assert torch.allclose(rise.cpu(), torch.tensor([0, 0, 0.01]), atol=1e-5)
 
 
+@slow
 def test_a_setting_that_stocks_solver_would_drop_raises_until_that_is_undone(make_one):
     plugin.configure(workspace=((0, -1, 0), (1, 1, 0.19)))
     arm = arm_of(make_one())

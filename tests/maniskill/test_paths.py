@@ -7,10 +7,11 @@ import pytest
 import torch
 
 import ee_control.maniskill as plugin
-from benchmarks.support.reference import Reference, as_array, errors, landed, split_pose
+from benchmarks.reference import Reference, as_array, errors, landed, split_pose
 from ee_control.cli import demo
 from ee_control.maniskill import release
 from tests.support import robots
+from tests.support.selection import pairwise, sampled, slow
 from tests.support.sim import (
     MODES,
     all_drive_targets,
@@ -24,6 +25,8 @@ from tests.support.sim import (
     stock_goal,
     with_gripper,
 )
+
+pytestmark = sampled
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -40,6 +43,7 @@ def test_both_paths_give_the_same_targets(make_many, mode):
         assert (drive_targets(arm_of(one)) - drive_targets(arm_of(many))[1]).abs().max() < 1e-4
 
 
+@slow
 def test_picks_recorded_with_one_environment_replay_with_many(make_many):
     one, many = make_many(num_envs=1), make_many(num_envs=32)
     states, recordings = [], []
@@ -58,6 +62,7 @@ def test_picks_recorded_with_one_environment_replay_with_many(make_many):
     assert success.sum() >= 31
 
 
+@pairwise
 @needs_release("3.0.0b22", "delta_solver_config")
 @pytest.mark.parametrize("solver", ["levenberg_marquardt", "pseudo_inverse"])
 @pytest.mark.parametrize("mode", MODES)
@@ -148,6 +153,7 @@ def test_interpolation_moves_alike_on_both_paths(make_many):
     assert (ends[2] - ends[0]).norm() > 1e-2
 
 
+@pairwise
 @pytest.mark.parametrize("bad", [math.nan, math.inf])
 @pytest.mark.parametrize("columns", [slice(1, 2), slice(-1, None), slice(None)], ids=str)
 @pytest.mark.parametrize("mode", ["pd_ee_delta_pose", "pd_ee_target_delta_pos"])

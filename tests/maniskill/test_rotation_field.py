@@ -5,10 +5,11 @@ import torch
 from mani_skill.utils.structs import Pose
 
 import ee_control.maniskill as plugin
-from benchmarks.support.reference import errors, landed, split_pose
+from benchmarks.reference import errors, landed, split_pose
 from ee_control.cli import demo
 from tests.maniskill.test_overrides import our_warnings
 from tests.support import robots
+from tests.support.selection import pairwise, sampled
 from tests.support.sim import (
     arm_action,
     arm_of,
@@ -19,6 +20,8 @@ from tests.support.sim import (
     stock_goal,
 )
 
+pytestmark = sampled(make="many on cpu")
+
 
 @pytest.fixture(params=["rot_lower", "rot_upper"], autouse=True)
 def field(request, monkeypatch):
@@ -26,6 +29,7 @@ def field(request, monkeypatch):
     return request.param
 
 
+@pairwise
 @pytest.mark.parametrize("mode", ["pd_ee_delta_pose", "pd_ee_target_delta_pose"])
 def test_the_kernel_and_the_conversions_turn_as_stock_does(make, field, mode):
     with our_warnings() as warned:

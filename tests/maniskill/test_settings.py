@@ -9,10 +9,11 @@ from mani_skill.agents.registration import REGISTERED_AGENTS
 from scipy.spatial.transform import Rotation
 
 import ee_control.maniskill as plugin
-from benchmarks.support.reference import as_array, errors, landed, split_pose
+from benchmarks.reference import as_array, errors, landed, split_pose
 from ee_control import Controller
 from tests.control.test_features import EVERYTHING, TOOL
 from tests.support import robots
+from tests.support.selection import pairwise
 from tests.support.sim import (
     arm_action,
     arm_of,
@@ -79,6 +80,7 @@ ROBOTS = {
 }
 
 
+@pairwise
 @pytest.mark.parametrize("mode", ["pd_ee_delta_pos", "pd_ee_target_delta_pose"])
 @pytest.mark.parametrize("uid", ROBOTS)
 def test_several_tips_move_together(make, uid, mode):

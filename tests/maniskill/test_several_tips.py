@@ -7,12 +7,15 @@ import torch
 from mani_skill.agents.base_agent import BaseAgent
 
 import ee_control.maniskill as plugin
-from benchmarks.support.reference import errors, split_pose
+from benchmarks.reference import errors, split_pose
 from ee_control import EEControlError, PerEnv
 from ee_control.cli import main
 from ee_control.maniskill import action_to_follow, action_to_joint_targets, joint_targets_to_action
 from tests.maniskill.demonstrations import arrays, record_picks
+from tests.support.selection import pairwise, sampled, slow
 from tests.support.sim import MODES, arm_of, drive_targets, place_arm, set_qpos
+
+pytestmark = sampled(make="many on cpu")
 
 TIPS = ["left6", "right6"]
 _AXES = ["0 0 1", "0 1 0", "0 1 0", "0 0 1", "0 1 0", "0 0 1"]
@@ -85,6 +88,7 @@ def test_joint_targets_become_an_action_that_puts_both_tips_there(two_arms, mode
     assert radians < 1e-3 or mode.endswith("pos")
 
 
+@pairwise
 @pytest.mark.parametrize("mode", ["pd_ee_delta_pose", "pd_ee_target_delta_pos", "pd_ee_pose"])
 def test_the_tips_follow_different_paths(two_arms, backend, mode):
     plugin.configure(backend, hold=True)
@@ -140,6 +144,7 @@ def test_a_recorded_virtual_target_in_either_layout(two_arms):
         action_to_follow(env, torch.zeros(7))
 
 
+@slow
 def test_a_file_is_converted(tmp_path):
     source, converted = record_picks(tmp_path / "picks.h5", [0]), tmp_path / "converted.h5"
     plugin.configure("torch", tips=["panda_hand_tcp", "panda_link4"])

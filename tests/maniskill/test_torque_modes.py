@@ -24,7 +24,10 @@ from tests.maniskill.torque import (
     run,
 )
 from tests.support.gpu import Operations, always_on_cuda, no_synchronisation
+from tests.support.selection import pairwise, sampled, slow
 from tests.support.sim import TORQUE_MODES, needs_release
+
+pytestmark = sampled
 
 
 def without_sapiens_copies(make, env, monkeypatch):
@@ -54,6 +57,7 @@ def test_only_the_later_substeps_fetch_the_joints(make_many):
 
 
 @always_on_cuda
+@sampled("mode")
 @each_mode
 def test_a_substep_is_one_launch_and_only_sapien_waits(make_many, launches, monkeypatch, mode):
     env = make_many(mode)
@@ -297,6 +301,7 @@ def test_two_robots_each_have_their_own_mode(make_many):
         assert (agent.tcp.pose.p[:, 2] - start).min() > 0.03
 
 
+@slow
 def test_a_tool_and_a_workspace_shape_the_goal(make_one):
     plugin.configure("torch")
     env = make_one(IMPEDANCE)
@@ -333,6 +338,7 @@ def test_a_setting_that_torques_cannot_honour_is_refused(make_one, name):
         make_one(OSC)
 
 
+@slow
 @pytest.mark.parametrize("was_built", [False, True])
 def test_a_refused_change_of_mode_changes_nothing(make_one, was_built):
     env = make_one(OSC if was_built else "pd_ee_delta_pose")
@@ -367,6 +373,7 @@ def test_stock_has_no_torque_modes(make_one):
     assert ours == stock + TORQUE_MODES
 
 
+@pairwise
 @each_mode
 @pytest.mark.parametrize("name", ["_preprocess_action", "_clip_and_scale_action"])
 def test_a_replaced_scaling_method_is_called(make, mode, name):
