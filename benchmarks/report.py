@@ -15,6 +15,7 @@ DEVICES = {"cpu": "CPU", "cuda": "GPU"}
 _BLOCK = re.compile(r"(<!-- results: start -->\n).*(<!-- results: end -->)", re.DOTALL)
 _DETAILED_ROWS = 4096
 _SUMMARY_LEVELS = ("jacobian", "set_action", "env_step", "gradient")
+_RATIO_LEVELS = ("per_env", "gradient", "rollout", "solve_ik", "threads", "startup")
 _DETAILS = ("limit_violations", "first_call_s", "peak_bytes", "landed")
 
 
@@ -39,8 +40,8 @@ def text(runs):
 
 
 def summary(runs):
-    """For the manual: every target, and the Panda's times and errors at the levels in daily use."""
-    blocks = list(_target_blocks(runs))
+    """For the manual: the Panda's times and errors at the levels in daily use."""
+    blocks = []
     for run in runs:
         kept = [
             {key: value for key, value in r.items() if key not in _DETAILS}
@@ -53,7 +54,7 @@ def summary(runs):
         ]
         blocks += [*_machine_blocks(run), *headline.blocks(run)]
         kept += [r for r in run["results"] if r["level"] == "collisions"]
-        blocks += _run_blocks({**run, "results": kept})
+        blocks += [*_run_blocks({**run, "results": kept}), *_ratio_blocks(run)]
         # A peer that is absent could be the fastest one.
         peers = [r for r in run["results"] if (r["kind"], r["robot"]) == ("peer", "panda")]
         if absent := [r for r in peers if r["status"] not in ("ok", "skipped")]:
@@ -82,6 +83,28 @@ def _target_blocks(runs):
         yield table(header, rows, numeric=False)
 
 
+def _ratio_blocks(run):
+    """The comparisons that the manual's tables of times do not show."""
+    rows = [
+        [t.title, _ratio(t, run, NEAR_REST), _ratio(t, run, EXPLORING) if t.explores else ""]
+        for t in targets.TARGETS
+        if t.level in _RATIO_LEVELS or t.sizes == range(1, 16)
+    ]
+    if rows := [row for row in rows if row[1]]:
+        yield "### Other comparisons"
+        yield "*Against* gives a speed-up. Each is at the batch size where ee_control does worst."
+        yield table(["Panda", "Ratio", "While exploring"], rows, numeric=False)
+
+
+def _ratio(target, run, workload):
+    has_bound = getattr(target, run["device"]) is not None
+    if not (found := has_bound and targets.outcome(target, run, workload)):
+        return ""
+    notes = [found.other] if target.other == targets.PEER else []
+    notes += [f"at {found.environments:,}"] if target.sizes[1:] else []
+    return f"{number(found.ratio)}{TIMES}" + (f" ({' '.join(notes)})" if notes else "")
+
+
 def _wanted(target, device):
     bound = getattr(target, device)
     if target.at_most:
@@ -92,9 +115,7 @@ def _wanted(target, device):
 def _measured(target, run, workload):
     if not (found := run and targets.outcome(target, run, workload)):
         return "not measured"
-    notes = [found.other] if target.other == targets.PEER else []
-    notes += [f"at {found.environments:,}"] if target.sizes[1:] else []
-    measured = f"{number(found.ratio)}{TIMES}" + (f" ({' '.join(notes)})" if notes else "")
+    measured = _ratio(target, run, workload)
     if workload != NEAR_REST and run["device"] == "cpu":  # It has no target there.
         return measured
     return f"{measured}: " + ("met" if found.met else "**not met**")

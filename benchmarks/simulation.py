@@ -94,7 +94,7 @@ class Simulation:
     start. In another workload it repeats the row's command, from the row's state."""
 
     def __init__(self, env, plugin, robot, physics, workload):
-        from ee_control.maniskill.control import rotation_field
+        from ee_control.maniskill.arm import rotation_field
 
         self.env, self._plugin, self.physics = env, plugin, physics
         radians = rotation_field.value_in(env.agent._controller_configs[DELTA]["arm"])

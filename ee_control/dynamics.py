@@ -27,7 +27,7 @@ from ee_control.errors import InputError, RobotError, unknown_choice
 from ee_control.program.per_env import PerEnv
 from ee_control.robot.chain import Chain
 from ee_control.robot.inertia import multibody
-from ee_control.robot.inertia.readers import read_masses
+from ee_control.robot.inertia.multibody import read_masses
 from ee_control.robot.tree import Floats
 from ee_control.tensors import Argument, Call, Placement, joints_argument
 

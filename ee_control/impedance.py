@@ -21,7 +21,7 @@ from ee_control.control.torque.parameters import GRAVITY
 from ee_control.control.torque.step import TorqueProgram
 from ee_control.dynamics import EARTH_GRAVITY, LoadedRobot, velocities_argument
 from ee_control.errors import InputError, unknown_choice
-from ee_control.mechanics.programs import sample_joints
+from ee_control.mechanics.kinematics import sample_joints
 from ee_control.program.per_env import PerEnv
 from ee_control.robot.chain import Chain
 from ee_control.tensors import Argument, Call, Placement, joints_argument

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ee_control.backends.chooser import choose
-from ee_control.mechanics.programs import JacobianProgram, PoseProgram
+from ee_control.mechanics.kinematics import JacobianProgram, PoseProgram
 from ee_control.program.fields import Program
 from ee_control.robot.chain import Chain
 from ee_control.tensors import Call, Placement, joints_argument

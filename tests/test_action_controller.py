@@ -10,9 +10,10 @@ import pytest
 import torch
 from scipy.spatial.transform import Rotation
 
-from benchmarks.support.reference import Reference
+from benchmarks.reference import Reference
 from ee_control import ActionController, Capsule, Chain, Dynamics, EEControlError, PerEnv
 from tests.support import robots
+from tests.support.selection import sampled
 
 TARGET, IMPEDANCE = "pd_ee_target_delta_pose", "impedance_ee_delta_pose"
 REST = robots.PANDA_REST
@@ -68,6 +69,7 @@ def test_impedance_brings_a_simulated_arm_to_its_goal(panda, hand):
     ("backend", "gradient"),
     [("torch", "exact"), ("torch", "implicit"), ("fused", "exact"), ("fused", "implicit")],
 )
+@sampled
 def test_gradients_pass_through_the_state(panda, backend, gradient):
     controller = ActionController(
         panda, backend, dtype=torch.float64, mode=TARGET, gradient=gradient

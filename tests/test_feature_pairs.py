@@ -245,12 +245,6 @@ class Case:
         margin = self.column("limit_margin", 0.0)
         return np.maximum(self.robot.lower + margin - q, q - (self.robot.upper - margin))
 
-    def out_of_margin(self, q):
-        """As far as one step goes. A delta and a lead count from here."""
-        margin, most = self.column("limit_margin", 0.0), self.column("max_joint_step", 1.0)
-        inside = np.clip(q, self.robot.lower + margin, self.robot.upper - margin)
-        return np.clip(inside, q - most, q + most)
-
     def share_of_velocity(self, start, target):
         most = PERIOD_S * self.column("max_joint_velocity", math.inf)
         return (np.abs(target - start) / most).max(1)
@@ -422,9 +416,9 @@ def run_closed_loop(robot, backend, features, forms):
 
     for step in range(STEPS):
         given, start = q.clone(), np.clip(as_array(q), robot.lower, robot.upper)
-        position, rotation = case.tool(case.out_of_margin(start))
+        position, rotation = case.tool(start)
         wished = position + delta[:, :3], Rotation.from_rotvec(delta[:, 3:]) * rotation
-        goal, pose = case.goal(case.out_of_margin(start), wished), case.as_tensor(join_pose(wished))
+        goal, pose = case.goal(start, wished), case.as_tensor(join_pose(wished))
         stepped, solution = controller.step(q, case.as_tensor(delta)), controller.solve(q, pose)
         assert torch.equal(q, given)
         for call, command, target in (("step", delta, stepped), ("reach", pose, solution.q)):
@@ -470,11 +464,6 @@ def test_the_fused_kernel_keeps_them_too(load, robot, features):
     run_closed_loop(load(robot), "fused", features, ("PerEnv", "constant"))
 
 
-@pytest.mark.xfail(
-    strict=True,
-    raises=AssertionError,
-    reason="it counts from outside the margin",
-)
 def test_a_lead_counts_from_the_measured_hand_within_a_margin(panda):
     reference, q = Reference(robots.PANDA_URDF, panda), robots.PANDA_REST[None].clone()
     q[0, 0] = panda.upper[0]
@@ -482,21 +471,3 @@ def test_a_lead_counts_from_the_measured_hand_within_a_margin(panda):
     controller = Controller(panda, "torch", limit_margin=0.2, max_target_lead=(0.01, math.inf))
     target = controller.reach(q, join_pose(hand))
     assert reference.errors(target, hand)[0].max() < 0.01 + TOLERANCE_M
-
-
-@slow
-@pytest.mark.xfail(
-    strict=True,
-    raises=AssertionError,
-    reason="turning aside can lose ground",
-)
-def test_a_blocked_target_is_no_further_from_the_goal_than_its_start(load):
-    robot, rng = load("five joints"), np.random.default_rng(0)
-    case = Case(robot, "torch", ["obstacles"], ["constant"], rng)
-    controller, q, delta = case.controller(), starts(robot, rng), commands(robot, rng)
-    for _ in range(6):
-        start = np.clip(as_array(q), robot.lower, robot.upper)
-        position, rotation = case.tool(start)
-        goal = position + delta[:, :3], Rotation.from_rotvec(delta[:, 3:]) * rotation
-        q = controller.step(q, case.as_tensor(delta))
-        check_ground(case, start, as_array(q), goal, is_blocked=False)

@@ -179,7 +179,7 @@ def test_the_answer_has_the_gradient_of_a_local_solve(panda):
         ({"pose": [0] * 7}, "pose must be a torch.Tensor, not list"),
         ({"pose": torch.zeros(6)}, r"pose has shape \(6,\)"),
         ({"q": torch.zeros(9)}, r"q has shape \(9,\)"),
-        ({"max_joint_step": 1}, "max_joint_step shapes one step"),
+        ({"max_joint_step": 1}, "solve_ik cannot honour max_joint_step"),
         ({"lower": [0] * 6}, "lower has 6 numbers.*panda_joint7"),
         ({"lower": torch.zeros(2, 7)}, "(?s)lower must be a number.*same for all poses"),
         ({"lower": torch.zeros(7).to_sparse()}, "lower must be a number"),

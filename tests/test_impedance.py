@@ -274,5 +274,5 @@ def test_bad_settings_are_named(panda, settings, words):
 
 
 def test_the_position_controller_refuses_a_stiffness(panda):
-    with pytest.raises(EEControlError, match="Use ImpedanceController"):
+    with pytest.raises(EEControlError, match=r"stiffness is for .*ImpedanceController"):
         Controller(panda, "torch", stiffness=(1000, 20))

@@ -12,8 +12,9 @@ import pytest
 
 import ee_control
 import ee_control.maniskill as plugin
-from benchmarks.support import many_envs
 from ee_control.control import parameters, term
+from tests.support import many_envs
+from tests.support.selection import slow
 from tests.support.sim import needs_release
 
 ROOT = Path(__file__).parents[1]
@@ -32,6 +33,7 @@ def run_shell(code):
 
 @needs_release("3.0.1", "all that the manual's examples use")
 @each_page
+@slow
 def test_the_code_blocks_run_in_order(page, tmp_path, monkeypatch):
     for folder in ("benchmarks", "envs", "examples"):
         (tmp_path / folder).symlink_to(ROOT / folder)
@@ -49,6 +51,7 @@ def test_the_code_blocks_run_in_order(page, tmp_path, monkeypatch):
 
 
 @needs_release("3.0.1", "all that the manual's examples use")
+@slow
 def test_the_first_example_needs_nothing_else_in_its_process():
     code = BLOCK.search(PAGES[0].read_text(encoding="utf-8"))[2]
     code += """
@@ -123,6 +126,7 @@ assert torch.equal(kept[0], arm.qpos[0]) and torch.allclose(kept[1], second[1], 
 
 
 @needs_release("3.0.1", "all that the manual's examples use")
+@slow
 def test_the_contributors_stateful_feature_is_one_file(tmp_path):
     package = shutil.copytree(Path(ee_control.__file__).parent, tmp_path / "ee_control")
     code = BLOCK.search(PAGES[1].read_text(encoding="utf-8"))[2]

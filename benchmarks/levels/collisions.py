@@ -13,7 +13,7 @@ from benchmarks.levels import Level, Suite, Verdict
 from benchmarks.meshes import MeshChecker
 from benchmarks.reference import as_array, landed, split_pose
 from ee_control import Controller, Plane
-from ee_control.robot.collision.build import collision_model
+from ee_control.robot.collision.model import collision_model
 
 PLAIN, AVOIDING = "fused, plain", "fused, table and self-collision"
 _MARGIN_M = 0.005

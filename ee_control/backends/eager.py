@@ -17,7 +17,7 @@ from ee_control.backends.runtime import (
     outside_transforms,
 )
 from ee_control.backends.torch_arrays import arrays_on
-from ee_control.mechanics.model import Model
+from ee_control.mechanics.kinematics import Model
 from ee_control.program.fields import Numbers, Program, RowFunction, arguments_of, uniforms_of
 
 # Beyond this, the intermediate arrays leave a processor's cache, and take gigabytes.
@@ -55,7 +55,10 @@ def compile_program(
             plain = model_class is Model and not needs_torch(*inputs)
             with torch.inference_mode() if plain else nullcontext():
                 rows = {name: _copied(x.movedim(0, -1), working) for name, x in zip(names, inputs)}
-                results = function({**shared, **rows})
+                results, count = dict(function({**shared, **rows})), inputs[0].shape[0]
+                for name, shape, _, _ in outputs:
+                    if results[name].shape[-1] != count:  # A constant has one row for all.
+                        results[name] = results[name].expand(*shape, count)
             answers = {
                 name: _copied(results[name].movedim(-1, 0), torch.bool if kind == "flag" else dtype)
                 for name, _, _, kind in outputs

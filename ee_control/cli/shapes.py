@@ -16,8 +16,12 @@ from ee_control.cli.pictures import check_can_save
 from ee_control.errors import InputError
 from ee_control.robot.bodies import BASE, body_poses
 from ee_control.robot.chain import Chain
-from ee_control.robot.collision.build import collision_model, read_description, robot_to_fit
-from ee_control.robot.collision.model import CollisionModel
+from ee_control.robot.collision.model import (
+    CollisionModel,
+    collision_model,
+    read_description,
+    robot_to_fit,
+)
 from ee_control.robot.tree import Floats, Shape
 
 _VIEWS = ((0, 2), (1, 2), (0, 1))

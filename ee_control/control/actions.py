@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from ee_control.mechanics import rotations
-from ee_control.mechanics.forward_kinematics import Pose, move_between
+from ee_control.mechanics.kinematics import Pose, move_between
 from ee_control.program.arrays import Array, Arrays
 
 _ROTATION_WIDTHS = {

@@ -9,7 +9,7 @@ from typing import Literal
 import numpy as np
 
 from ee_control.control.actions import onto_bounds
-from ee_control.mechanics.model import Model
+from ee_control.mechanics.kinematics import Model
 from ee_control.program.arrays import Arrays, is_not_finite
 from ee_control.program.fields import Field, Numbers, RowFunction, Values
 

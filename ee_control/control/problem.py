@@ -9,8 +9,7 @@ import numpy as np
 
 from ee_control.control.actions import PoseTarget
 from ee_control.mechanics import rotations
-from ee_control.mechanics.forward_kinematics import Pose
-from ee_control.mechanics.model import NOMINAL, Model, Variant
+from ee_control.mechanics.kinematics import NOMINAL, Model, Pose, Variant
 from ee_control.program.arrays import Array, Arrays, joined
 from ee_control.robot.chain import Chain
 

@@ -19,6 +19,7 @@ from ee_control.control.presets import IkPreset
 from ee_control.control.problem import (
     Arm,
     JointMove,
+    Problem,
     Request,
     Solved,
     Task,
@@ -30,9 +31,14 @@ from ee_control.control.solver import Solver, implicit_gradient
 from ee_control.control.term import GOAL, Result, Row, Spec, State, Terms, Tip, build
 from ee_control.control.terms.action_range import scaled_action
 from ee_control.mechanics import rotations
-from ee_control.mechanics.forward_kinematics import Pose, move_between
-from ee_control.mechanics.model import Model
-from ee_control.mechanics.programs import joints_field, pose_vector, sample_joints
+from ee_control.mechanics.kinematics import (
+    Model,
+    Pose,
+    joints_field,
+    move_between,
+    pose_vector,
+    sample_joints,
+)
 from ee_control.program.arrays import Array, Arrays, is_not_finite, joined, pieces
 from ee_control.program.fields import Field, Numbers, RowFunction, Values, arguments_of
 
@@ -136,9 +142,15 @@ class _Step:
         q, is_unknown, action, invalid = self._cleaned(row)
         measured, start, box = start_of_search(xp, problem, q[:joints])
         poses, jacobians_t = evaluate(xp, self._models, problem, start, q[joints:])
-        tips = [Tip(i, x, self._last_goal(row, i, x), jacobians_t[i]) for i, x in enumerate(poses)]
+        hands = poses if start is measured else self._poses(problem, measured, q[joints:])
+        tips = [Tip(i, x, self._last_goal(row, i, x), jacobians_t[i]) for i, x in enumerate(hands)]
 
         targets = [self._goal(row, own, tip) for own, tip in zip(pieces(action, len(tips)), tips)]
+        if (
+            start is not measured
+        ):  # Leaving a margin moves the hand, and the search takes that back.
+            has_left = xp.any(xp.not_equal(start, measured))
+            targets = [self._from(*pair, has_left) for pair in zip(poses, targets)]
 
         def null_space(project: Callable[[Array], Array]) -> list[Array]:
             changes = (x.null_space(row, problem, start, project) for x in self._terms.each)
@@ -203,6 +215,15 @@ class _Step:
         origin = self._unit(tip.pose) if is_elsewhere else tip.last_goal
         target = actions.pose_target(self._xp, command, move, tip.pose, origin)
         return self._terms.goal(row, target, tip)
+
+    def _poses(self, problem: Problem, q: Array, q_locked: Array) -> list[Pose]:
+        whole = self._xp.concat([q, q_locked]) if len(q_locked) else q
+        return [model.pose(whole, own) for model, own in zip(self._models, problem.variants)]
+
+    def _from(self, pose: Pose, target: PoseTarget, is_elsewhere: Array) -> PoseTarget:
+        """The same goal, with the move to it from ``pose``."""
+        moves = zip(move_between(self._xp, pose, target.goal), (target.translation, target.turn))
+        return PoseTarget(target.goal, *(self._xp.where(is_elsewhere, *pair) for pair in moves))
 
     def _solve(self, row: Row, request: Request, invalid: Array) -> Solved:
         xp, program = self._xp, self._program
@@ -291,7 +312,7 @@ class _Step:
 
 @dataclass(frozen=True)
 class ToolPoseProgram:
-    """From ``q`` to each tool's pose there, and to the joints that a step would start from. It has
+    """From ``q`` to each tool's pose there, and to the joints within their limits. It has
     a step's own terms, for code that must see the arm as the step does."""
 
     step: StepProgram
@@ -312,7 +333,7 @@ class ToolPoseProgram:
         def row(values: Values) -> Values:
             q, problem = values["q"], self.step.terms.set_up(xp, plain, models, values)[1]
             poses = [pose_vector(xp, x.pose(q, each)) for x, each in zip(models, problem.variants)]
-            start = start_of_search(xp, problem, q[: arm.joints])[1]
+            start = start_of_search(xp, problem, q[: arm.joints])[0]
             return {"pose": joined(xp, poses), "start": start}
 
         return row

@@ -16,8 +16,7 @@ from typing import TYPE_CHECKING, Any, Callable, ClassVar, Literal, NamedTuple
 from ee_control.control.actions import TO_POSE, Command, PoseTarget
 from ee_control.control.parameters import SETTINGS, Input, Numeric, Use
 from ee_control.control.problem import Arm, JointMove, Problem, Solved
-from ee_control.mechanics.forward_kinematics import Pose
-from ee_control.mechanics.model import Model
+from ee_control.mechanics.kinematics import Model, Pose
 from ee_control.program.arrays import Array, Arrays
 from ee_control.program.fields import Field, Values
 from ee_control.robot.collision.model import CollisionModel
@@ -121,7 +120,7 @@ class Spec:
 
 
 class Tip(NamedTuple):
-    """One of the T tips, at the joints that the step starts from."""
+    """One of the T tips, at the measured joints."""
 
     number: int
     pose: Pose

@@ -10,7 +10,6 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from ee_control.control.command import Command
 
 from ee_control import EEControlError, PerEnv
 from ee_control.backends import eager
@@ -19,7 +18,8 @@ from ee_control.backends.fused import cuda, launch
 from ee_control.backends.fused.cuda import Driver
 from ee_control.backends.fused.nvrtc import load_nvrtc
 from ee_control.backends.fused.source import Reversed, kernel_source, row_function
-from ee_control.mechanics.programs import JacobianProgram, PoseProgram
+from ee_control.control.actions import Command
+from ee_control.mechanics.kinematics import JacobianProgram, PoseProgram
 from tests.support import recording_driver, robots
 from tests.support.programs import step, step_and_values
 from tests.support.recording_driver import CONTEXT
@@ -33,11 +33,9 @@ PROGRAMS = {
     "jacobian": JacobianProgram,
     "step": step,
     "single step": lambda chain: step(chain, Command("euler_xyz", True), STOCKS_GPU),
-    "closed loop": lambda chain: step(chain, IN_MANISKILL, STOCKS_CPU, report=True),
-    "solve": lambda chain: step(chain, Command("quaternion", False), diagnose=True),
-    "everything": lambda chain: step(
-        chain, IN_MANISKILL, locked=1, alpha=0.5, diagnose=True, report=True
-    ),
+    "closed loop": lambda chain: step(chain, IN_MANISKILL, STOCKS_CPU, report="state"),
+    "solve": lambda chain: step(chain, Command("quaternion", False), report="solution"),
+    "everything": lambda chain: step(chain, IN_MANISKILL, locked=1, alpha=0.5, report="state"),
     "per environment": lambda chain: step(chain, settings=PER_ENV),
 }
 
@@ -107,7 +105,7 @@ def test_a_failed_compile_carries_the_log(nvrtc):
 def on_host(panda, tmp_path_factory):
     if shutil.which("c++") is None:
         pytest.skip("needs a C++ compiler, to run the CUDA source on the host")
-    program = step(panda, diagnose=True)
+    program = step(panda, report="solution")
     source = kernel_source(program, torch.float32, "cuda")
     return program, source, recording_driver.compile_for_host(source, tmp_path_factory.mktemp("cu"))
 

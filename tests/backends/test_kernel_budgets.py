@@ -1,6 +1,6 @@
 """What the Panda's CUDA kernels take of a GPU, as the real NVRTC reports it.
 
-docs/backends.md has the table. The budgets leave room for NVRTC's versions to differ.
+docs/compatibility.md has the table. The budgets leave room for NVRTC's versions to differ.
 """
 
 import re
@@ -38,8 +38,7 @@ def in_maniskill(mode, **settings):
             controller.set_action(torch.zeros(1, 7))
             make.close()
         arm = controller.controllers["arm"]
-        of_arm = [arm._program] if "pd_ee" in mode else next(iter(arm._compiled))
-        return [*of_arm, *controller._ee_control_robot._compiled]
+        return [*arm._adapter.controller.programs, *controller._ee_control_robot._compiled]
 
     return programs
 

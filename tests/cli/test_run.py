@@ -31,9 +31,7 @@ def test_a_program_runs_as_under_python_with_the_plugin_on(tmp_path, target):
         text=True,
     )
     assert done.returncode == 7, done.stderr
-    assert (
-        "__main__ ['--help', '-m', 'a b'] ee_control.maniskill.control.controllers" in done.stdout
-    )
+    assert "__main__ ['--help', '-m', 'a b'] ee_control.maniskill.arm.controllers" in done.stdout
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,6 @@ import sys
 
 import pytest
 import torch
-from ee_control.maniskill.control.controllers import EEPosController
 
 import ee_control.maniskill as plugin
 from ee_control import Controller
@@ -13,6 +12,7 @@ from ee_control.backends.fused import backward, cpu, nvrtc
 from ee_control.cli import main, selftest
 from ee_control.errors import BackendError
 from ee_control.maniskill import status
+from ee_control.maniskill.arm.controllers import EEPosController
 from ee_control.maniskill.simulator import buffers
 from tests.support import many_envs
 from tests.support.gpu import HAS_GPU, always_on_cuda, needs_gpu

@@ -5,7 +5,7 @@ import pytest
 from matplotlib.image import imread
 
 from ee_control.cli import main
-from ee_control.robot.collision.build import collision_model
+from ee_control.robot.collision.model import collision_model
 from tests.support import robots
 
 ONE_JOINT = """<robot name="r"><link name="base"/>

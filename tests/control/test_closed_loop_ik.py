@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 import sapien
 import torch
-from ee_control.control.command import Command
 from sapien.pysapien_pinocchio import PinocchioModel
 from torch.autograd import gradcheck
 
@@ -12,6 +11,7 @@ from benchmarks.reference import Reference, join_pose
 from ee_control import Chain, Controller, EEControlError
 from ee_control.backends import eager
 from ee_control.backends.probe import probe_inputs
+from ee_control.control.actions import Command
 from tests.support import programs, robots
 from tests.support.selection import sampled, slow
 

@@ -24,7 +24,7 @@ from ee_control import (
     Sphere,
     solve_ik,
 )
-from ee_control.robot.collision.build import collision_model
+from ee_control.robot.collision.model import collision_model
 from tests.support import robots
 from tests.support.robots import PANDA_REST
 from tests.support.selection import sampled, slow

@@ -235,7 +235,7 @@ def test_a_feature_that_is_off_is_not_in_the_kernel(panda, name):
         ({"tips": "panda_hand"}, "tips must be a list"),
         ({"tips": ["panda_hand"]}, r"tip 'panda_hand'.*'panda_hand_tcp'.*tip=\[...\]"),
         ({"rotation_vector_actions": "yes"}, "must be True or False"),
-        ({"hold": True}, "hold is for ManiSkill's delta modes"),
+        ({"hold": True}, "hold is for position modes, torque modes"),
         ({"preset": "maniskill_gpu", "limit_margin": 0.1}, "needs preset='accurate'"),
     ],
 )

@@ -11,7 +11,7 @@ from scipy.spatial.transform import Rotation
 from benchmarks.reference import Reference, as_array, errors, join_pose, landed
 from ee_control import Chain, Controller, EEControlError, Kinematics, PerEnv, solve_ik
 from ee_control.backends.fused import cpu
-from ee_control.control.settings import DEFAULTS, TERMS, ControllerSettings
+from ee_control.control.parameters import SETTINGS, Use, per_env_settings
 from tests.support import robots
 from tests.support.gpu import Operations, always_on_cuda, needs_gpu, no_synchronisation
 from tests.support.selection import sampled, slow
@@ -19,6 +19,8 @@ from tests.support.selection import sampled, slow
 pytestmark = sampled(backend="torch")
 
 ENVS = 5
+# The margin is tested with the obstacles.
+TERMS = [x for x in per_env_settings() if SETTINGS[x].uses & Use.CONTROLLER and "coll" not in x]
 NAN, INF = math.nan, math.inf
 
 
@@ -65,9 +67,8 @@ def row_by_row(chain, tensors, q, delta, **constants):
     return torch.stack(rows)
 
 
-def test_these_tests_and_the_types_cover_every_setting():
-    assert every_setting().keys() == TERMS.keys()
-    assert ControllerSettings.__optional_keys__ == DEFAULTS.keys()
+def test_these_tests_cover_every_setting():
+    assert every_setting().keys() == set(TERMS)
 
 
 def test_each_row_gets_its_own_values_and_writing_changes_them(panda, backend, monkeypatch):

@@ -60,7 +60,7 @@ def test_each_environment_has_the_tool_that_was_last_written(make, backend, laun
     arm.configure(tool_offset=PerEnv(tools))
     assert_the_tool_lands(env, arm, tools)
     forbid_compiling(monkeypatch)
-    monkeypatch.setattr(arm, "_prepare", None)
+    monkeypatch.setattr(arm._adapter, "prepare", None)
     for _ in range(3):
         tools.copy_(tools_for(env))
         assert_the_tool_lands(env, arm, tools)
@@ -265,6 +265,6 @@ def test_each_environment_turns_by_its_own_rot_lower(make_many, width, monkeypat
         action = arm_action(arm)
         goal = split_pose(stock_goal(arm, action))
         arm.set_action(action)
-        assert arm._route.name == "kernel"
+        assert arm._adapter.route.name == "kernel"
         assert landed(*errors(hand_at_drive_targets(env), goal)).all()
         forbid_compiling(monkeypatch)

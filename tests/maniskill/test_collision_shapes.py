@@ -13,7 +13,7 @@ from ee_control import EEControlError
 from ee_control.maniskill.simulator import collision_shapes
 from ee_control.maniskill.simulator.collision_shapes import description_of, shapes_of, static_actors
 from ee_control.robot.chain import cut_chain, with_joints
-from ee_control.robot.collision.build import collision_model, large_other_joints
+from ee_control.robot.collision.model import collision_model, large_other_joints
 from tests.support import capsules
 from tests.support.selection import sampled
 from tests.support.sim import set_qpos

@@ -1,5 +1,6 @@
 """``arm.export()``: the simulator's own controller, which runs without the simulator."""
 
+import dataclasses
 import pickle
 import subprocess
 import sys
@@ -7,19 +8,22 @@ import warnings
 
 import pytest
 import torch
+from mani_skill.agents.controllers import PDJointPosControllerConfig
+from mani_skill.agents.robots import Panda
 
 import ee_control.maniskill as plugin
 from ee_control import ActionController, Box, EEControlError, PerEnv, Plane, Sphere
 from tests.maniskill.torque import arm_of
 from tests.support import robots
+from tests.support.selection import sampled, slow
 from tests.support.sim import (
     MODES,
     TORQUE_MODES,
-    all_drive_targets,
     arm_action,
     drive_targets,
     needs_release,
     panda_with,
+    set_qpos,
     with_gripper,
 )
 
@@ -94,6 +98,7 @@ def replay(controller, first_q, calls):
 
 @pytest.mark.parametrize("robot", ROBOTS)
 @pytest.mark.parametrize("avoids", [False, True])
+@slow
 def test_saved_it_does_the_same_with_no_simulator_and_no_urdf(make_one, tmp_path, robot, avoids):
     plugin.configure(**AVOIDING if avoids else {})
     expected = {}
@@ -123,6 +128,7 @@ def test_saved_it_does_the_same_with_no_simulator_and_no_urdf(make_one, tmp_path
         ("impedance_ee_delta_pose", {"payload": 0.3, "limit_margin": 0.1}),
     ],
 )
+@slow
 def test_one_exported_from_a_batch_runs_any_batch(make_many, mode, settings):
     plugin.configure(**settings)
     env = make_many(mode)
@@ -132,6 +138,7 @@ def test_one_exported_from_a_batch_runs_any_batch(make_many, mode, settings):
     assert (replay(controller, first_q[1], one) - outputs[:, 1]).abs().max() < 1e-5
 
 
+@slow
 def test_a_per_env_setting_and_a_changed_config_are_saved(make_many, tmp_path):
     env = make_many("pd_ee_target_delta_pose", "Empty-v1", robot_uids=panda_with(pos_upper=0.03))
     arm = arm_of(env)
@@ -143,22 +150,34 @@ def test_a_per_env_setting_and_a_changed_config_are_saved(make_many, tmp_path):
     assert (replay(loaded, *calls) - outputs).abs().max() < 1e-5
 
 
+@slow
 def test_the_joints_that_carry_an_arm_are_read_too(make_one):
-    env = make_one("pd_ee_target_delta_pose", "Empty-v1", robot_uids="fetch")
-    arm, robot = arm_of(env), env.agent.robot
-    controller = arm.export()
-    assert controller.joint_names[:7] == tuple(joint.name for joint in arm.joints)
-    assert "torso_lift_joint" in controller.joint_names[7:]
+    mode = "pd_ee_target_delta_pose"
+
+    class Carried(Panda):
+        @property
+        def _controller_configs(self):
+            configs = super()._controller_configs[mode]
+            waist, *others = self.arm_joint_names
+            configs["arm"] = dataclasses.replace(configs["arm"], joint_names=others)
+            configs["waist"] = PDJointPosControllerConfig([waist], -1.0, 1.0, 1e3, 1e2)
+            return {mode: configs}
+
+    env = make_one(mode, "Empty-v1", robot_uids=Carried)
+    set_qpos(env, torch.cat([robots.PANDA_REST, torch.zeros(2)])[None])
+    env.agent.controller.reset()
+    controller, robot = arm_of(env).export(), env.agent.robot
+    assert controller.joint_names == tuple(f"panda_joint{x}" for x in "2345671")
     state = controller.reset(joints_of(env, controller, robot.get_qpos()))
     for _ in range(10):
-        action, q = 0.3 * torch.randn(1, 13), joints_of(env, controller, robot.get_qpos())
+        action, q = 0.3 * torch.randn(1, 8), joints_of(env, controller, robot.get_qpos())
         targets, state = controller.step(q, action[:, :6], state)
         env.step(action)
-        simulated = joints_of(env, controller, all_drive_targets(robot))[:, :7]
-        assert (targets - simulated).abs().max() < 1e-5
+        assert (targets - drive_targets(arm_of(env))).abs().max() < 1e-5
 
 
 @pytest.mark.parametrize("mode", MODES)
+@sampled
 def test_one_from_a_chain_is_the_pandas_own(make_one, mode):
     _, (first_q, calls), outputs = play(make_one(mode), 10)
     own = ActionController(robots.panda(), mode=mode)
@@ -191,6 +210,7 @@ def test_it_is_the_object_that_the_arm_runs_and_never_changes(make_one):
         ("impedance_ee_delta_pose", "before_simulation_step"),
     ],
 )
+@sampled
 def test_an_override_is_an_error_that_names_it(make_one, mode, method):
     arm = arm_of(make_one(mode))
     real = getattr(arm, method)

@@ -73,7 +73,7 @@ def test_a_quaternion_on_each_route_and_one_of_no_length(make, route):
         arm.compute_target_pose = lambda start, action: usual(start, action)
     goal, action = goal_and_action(env, 0.3)
     arm.set_action(action)
-    assert arm._route.name == route
+    assert arm._adapter.route.name == route
     assert landed(*errors(hand_at_drive_targets(env), goal)).all()
     action[0, 3:] = 0
     arm.set_action(action)

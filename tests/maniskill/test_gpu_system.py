@@ -117,7 +117,7 @@ def test_a_centre_of_mass_may_differ_between_environments(make_many, monkeypatch
                 )
                 body.cmass_local_pose = body.cmass_local_pose * offset
 
-    usual = arm_of(make_many())._chain
+    usual = arm_of(make_many())._adapter.arm.chain
     monkeypatch.setattr(Panda, "_after_loading_articulation", randomise)
     env = make_many()
     arm = arm_of(env)
@@ -127,4 +127,4 @@ def test_a_centre_of_mass_may_differ_between_environments(make_many, monkeypatch
     goal = stock_goal(arm, action)
     arm.set_action(action)
     assert landed(*errors(hand_at_drive_targets(env), split_pose(goal))).all()
-    assert turned or arm._chain == usual  # So no new kernel is compiled.
+    assert turned or arm._adapter.arm.chain == usual  # So no new kernel is compiled.

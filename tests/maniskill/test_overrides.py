@@ -259,7 +259,7 @@ def test_a_harmless_override_changes_no_target(make, monkeypatch, backend, mode,
             assert torch.allclose(drive_targets(ours), drive_targets(theirs), atol=2e-4)
             assert torch.equal(ours.diagnostics.invalid, theirs.diagnostics.invalid)
             torch.testing.assert_close(
-                ours._saved_state(), theirs._saved_state(), atol=1e-4, rtol=0
+                ours._adapter.saved_state(), theirs._adapter.saved_state(), atol=1e-4, rtol=0
             )
     (message,) = warned
     assert "compute_target_pose is replaced" in message
@@ -285,11 +285,11 @@ def test_writing_into_the_bounds_neither_waits_nor_compiles(make_many, backend):
     env = make_many()
     arm, action = arm_of(env), with_gripper(arm_action(arm_of(env), 0.5))
     env.agent.set_action(action)
-    kernel, before = arm._kernel, arm._target_pose.p - arm.ee_pose_at_base.p
+    kernel, before = arm._adapter.kernel, arm._target_pose.p - arm.ee_pose_at_base.p
     with no_synchronisation() if action.is_cuda else nullcontext():
         bounds_written(None, arm)
         env.agent.set_action(action)
-    assert arm._kernel is kernel
+    assert arm._adapter.kernel is kernel
     assert torch.allclose(arm._target_pose.p - arm.ee_pose_at_base.p, before / 4, atol=2e-6)
 
 

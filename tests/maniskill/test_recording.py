@@ -8,7 +8,6 @@ import h5py
 import numpy as np
 import pytest
 import torch
-from ee_control.maniskill.control import rotation_field
 from mani_skill.trajectory.dataset import ManiSkillTrajectoryDataset
 from mani_skill.utils import io_utils
 from mani_skill.vector.wrappers.gymnasium import ManiSkillVectorEnv
@@ -18,6 +17,7 @@ from ee_control import EEControlError
 from ee_control.backends.versions import installed_version
 from ee_control.control.settings import Settings
 from ee_control.maniskill import release
+from ee_control.maniskill.arm import rotation_field
 from tests.maniskill.conftest import _stock
 from tests.maniskill.demonstrations import (
     arrays,
@@ -149,7 +149,7 @@ def test_another_reader_is_warned_only_when_the_settings_differ(tmp_path):
     assert not warnings_of(lambda: ManiSkillTrajectoryDataset(str(path)))[1]
     plugin.configure()
     _, (message,) = warnings_of(lambda: ManiSkillTrajectoryDataset(str(path)))
-    assert f"'max_iterations' was 5 and is {Settings.max_iterations}." in message
+    assert f"'max_iterations' was 5 and is {Settings()['max_iterations']}." in message
 
 
 @pytest.mark.parametrize(

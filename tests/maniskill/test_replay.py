@@ -83,7 +83,7 @@ def varied(tmp_path):
 
 def test_replay_uses_each_episodes_settings_and_notes_them_again(varied):
     saved = assert_replays(varied)
-    assert not plugin.defaults.current().settings.changed()
+    assert not plugin.defaults.current().settings.changed
     assert_replays(saved)
 
 

@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 import sapien
 import torch
-from ee_control.maniskill.control import differing_robots
 from mani_skill.agents.base_agent import BaseAgent
 from mani_skill.agents.controllers import PDEEPosControllerConfig
 from mani_skill.agents.registration import REGISTERED_AGENTS
@@ -238,7 +237,10 @@ def test_robots_that_differ_each_land(make_many, monkeypatch, separate, differ):
     env = make_many(task="Empty-v1")
     place_arm(env, robots.near_rest(3, 0.1))
     assert_lands(env, 1.0)
-    assert len(arm_of(env)._robot_terms) == (differ in ("length", "axis", "limits"))
+    given = arm_of(env).export().spec.given
+    assert len(given.keys() & {"link_frames", "joint_limits"}) == (
+        differ in ("length", "axis", "limits")
+    )
 
 
 @slow
@@ -287,7 +289,7 @@ def test_an_interrupted_first_step_does_not_lose_those_edits(make_many, monkeypa
     for elbow, lower in zip(env.agent.robot.joints_map["panda_joint4"]._objs, lowest):
         elbow.limits = np.array([[lower, -1.8]], np.float32)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(differing_robots, "terms_for", interrupt)
+        patch.setattr("ee_control.maniskill.arm.scene.differences_between", interrupt)
         arm_of(env).set_action(back)
     arm_of(env).set_action(back)
     assert arm_of(env).diagnostics.q[:, 3].tolist() == pytest.approx(lowest)
@@ -317,7 +319,7 @@ def test_drawing_new_lengths_and_limits_compiles_nothing(make_many, monkeypatch)
     sources = set()
     for _ in range(3):
         env = make_many(task="Empty-v1")
-        sources.add(row_function(arm_of(env)._program, torch.float32))
+        sources.add(row_function(arm_of(env)._adapter.controller.programs[0], torch.float32))
     assert len(sources) == 1
 
 

@@ -44,7 +44,7 @@ def test_the_kernel_and_the_conversions_turn_as_stock_does(make, field, mode):
             assert torch.allclose(back.action, action, atol=5e-3) and not back.saturated.any()
             arm.set_action(action)
             assert landed(*errors(hand_at_drive_targets(env), split_pose(goal))).all()
-    assert warned == [] and arm._route.name == "kernel"
+    assert warned == [] and arm._adapter.route.name == "kernel"
 
 
 def test_move_to_pose_turns_the_hand(make):

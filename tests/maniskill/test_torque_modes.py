@@ -332,7 +332,7 @@ def test_a_setting_that_torques_cannot_honour_is_refused(make_one, name):
     with pytest.raises(EEControlError, match=f"cannot honour {name}"):
         arm_of(env).configure(**{name: UNSAFE[name]})
     env.step(action_for(env))
-    assert arm_of(env)._settings.changed() == {}
+    assert arm_of(env)._adapter.settings.now.changed == {}
     plugin.configure(**{name: UNSAFE[name]})
     with pytest.raises(EEControlError, match=f"cannot honour {name}"):
         make_one(OSC)

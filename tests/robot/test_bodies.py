@@ -7,7 +7,7 @@ import pytest
 from ee_control import Chain, Dynamics, EEControlError
 from ee_control.robot.bodies import ancestors, body_poses
 from ee_control.robot.chain import source_tree
-from ee_control.robot.collision.build import collision_model, robot_to_fit
+from ee_control.robot.collision.model import collision_model, robot_to_fit
 from ee_control.robot.inertia.multibody import assemble
 from tests.robot.test_collision_geometry import arm, joint, link, seen_only  # noqa: F401
 

@@ -6,12 +6,13 @@ import numpy as np
 import pytest
 import trimesh
 
-from benchmarks.support.meshes import MeshChecker
+from benchmarks.meshes import MeshChecker
 from ee_control import Chain
 from ee_control.robot.chain import with_joints
-from ee_control.robot.collision.build import collision_model, large_other_joints
+from ee_control.robot.collision.model import collision_model, large_other_joints
 from tests.support import capsules
 from tests.support.robots import PANDA_REST, PANDA_URDF, maniskill_urdf
+from tests.support.selection import slow
 
 MARGIN_M = 0.005
 ROBOTS = {
@@ -36,6 +37,7 @@ def fitted(name):
 
 
 @pytest.mark.parametrize("name", ROBOTS)
+@slow
 def test_the_capsules_contain_the_links_wherever_the_fingers_are(name):
     path, chain, model = fitted(name)
     real, random = capsules.UrdfPoints(path), np.random.default_rng(0)
@@ -66,6 +68,7 @@ def clearances_m(name, rows, other_joints):
         ("g1", 300, {}, 0.12),
     ],
 )
+@slow
 def test_every_contact_is_seen_and_few_free_poses_are_refused(name, rows, fingers, most_refused):
     real_m, fitted_m = clearances_m(name, rows, fingers)
     assert (real_m < 0).any()

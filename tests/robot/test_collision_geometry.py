@@ -11,8 +11,12 @@ import trimesh
 
 from ee_control import Chain, Controller, Dynamics, EEControlError, Kinematics, solve_ik
 from ee_control.robot.collision import fit
-from ee_control.robot.collision.build import collision_model, large_other_joints, read_description
-from ee_control.robot.collision.model import Hull
+from ee_control.robot.collision.model import (
+    Hull,
+    collision_model,
+    large_other_joints,
+    read_description,
+)
 from tests.support import capsules
 
 ROD = '<cylinder radius="0.02" length="0.26"/>'

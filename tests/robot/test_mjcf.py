@@ -9,7 +9,7 @@ import pytest
 import torch
 from scipy.spatial.transform import Rotation
 
-from benchmarks.support.reference import errors, split_pose
+from benchmarks.reference import errors, split_pose
 from ee_control import Chain, EEControlError, Kinematics
 from tests.support import robots
 

@@ -7,7 +7,7 @@ import torch
 
 from ee_control import Chain, Controller, EEControlError, Kinematics
 from ee_control.backends.fused.source import kernel_source
-from ee_control.mechanics.programs import PoseProgram
+from ee_control.mechanics.kinematics import PoseProgram
 from ee_control.robot.chain import with_joints
 from tests.support import robots
 

@@ -5,7 +5,7 @@ import pinocchio as pin
 import trimesh
 from scipy.spatial import ConvexHull
 
-from benchmarks.support.meshes import coal
+from benchmarks.meshes import coal
 from ee_control.robot.bodies import body_poses
 
 

@@ -1,25 +1,25 @@
 """Step programs as the public classes build them, for tests that look inside a kernel."""
 
 import torch
-from ee_control.control.command import Command
-from ee_control.control.fitting import fitted_terms
-from ee_control.control.terms.base import Arm
 
+from ee_control.control.actions import Command
+from ee_control.control.parameters import Use
+from ee_control.control.problem import Arm
 from ee_control.control.settings import parse_settings
 from ee_control.control.step import StepProgram
-from ee_control.control.terms import RotationScale, StepScale
+from ee_control.control.term import Spec
 
 MOVE = Command("rotation_vector", relative=True)
 
 
-def step_and_values(chain, command=MOVE, settings=None, locked=0, alpha=None, **flags):
+def step_and_values(chain, command=MOVE, settings=None, locked=0, report="targets", **given):
     arm, parsed = Arm(chain, len(chain.joint_names) - locked), parse_settings(settings or {})
-    terms = [RotationScale.fitted(arm, -0.1)] if command.normalized else []
-    terms += [] if alpha is None else [StepScale.fitted(arm, alpha)]
-    terms += fitted_terms(arm, parsed)
-    flags = {"stage": parsed.stage, **flags}
-    program = StepProgram(arm, command, parsed.preset, tuple(term for term, _ in terms), **flags)
-    return program, program.values(parsed, terms, torch.finfo().eps)
+    ones = torch.ones(command.width)
+    given.update(action_low=-ones, action_high=ones, rotation_scale=-0.1)
+    given.update(full_action_and_lag=(0.1, 0.1, 2.5))
+    use = Use.POSITION_MODES if report == "state" else Use.CONTROLLER
+    spec = Spec(arm, parsed, parsed.preset, use, command, given)
+    return StepProgram.of(spec, report, torch.finfo().eps)
 
 
 def step(*arguments, **options):

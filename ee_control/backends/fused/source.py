@@ -16,7 +16,7 @@ from ee_control.backends.fused.adjoint import pull_back
 from ee_control.backends.fused.graph import Statement, Symbol
 from ee_control.backends.fused.printer import Resumable, print_body, print_resumable
 from ee_control.backends.fused.trace import Tracer, flatten
-from ee_control.mechanics.model import Model
+from ee_control.mechanics.kinematics import Model
 from ee_control.program.fields import Field, Program, arguments_of, uniforms_of
 
 # For each: the end of its reduced range, and its Taylor series in the argument's square.

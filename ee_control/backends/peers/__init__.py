@@ -16,8 +16,7 @@ from torch import Tensor
 from ee_control.backends import eager
 from ee_control.backends.base import Compiled
 from ee_control.mechanics import jacobian, rotations
-from ee_control.mechanics.forward_kinematics import Pose
-from ee_control.mechanics.model import NOMINAL, Model, Variant
+from ee_control.mechanics.kinematics import NOMINAL, Model, Pose, Variant
 from ee_control.program.arrays import Array, Arrays
 from ee_control.program.fields import Program
 from ee_control.robot.chain import Branch, Transform

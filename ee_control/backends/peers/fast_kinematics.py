@@ -18,7 +18,7 @@ from ee_control.backends.base import Compiled
 from ee_control.backends.runtime import needs_torch
 from ee_control.backends.versions import package_reasons
 from ee_control.errors import BackendError
-from ee_control.mechanics.forward_kinematics import Pose
+from ee_control.mechanics.kinematics import Pose
 from ee_control.processes import Failed, call_in_subprocess
 from ee_control.program.arrays import Arrays
 from ee_control.program.fields import Program

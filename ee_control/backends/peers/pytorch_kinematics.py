@@ -10,7 +10,7 @@ from ee_control.backends.base import Compiled
 from ee_control.backends.runtime import outside_transforms
 from ee_control.backends.versions import package_reasons
 from ee_control.mechanics import rotations
-from ee_control.mechanics.forward_kinematics import Pose
+from ee_control.mechanics.kinematics import Pose
 from ee_control.program.arrays import Arrays
 from ee_control.program.fields import Program
 from ee_control.robot.chain import Branch

@@ -10,10 +10,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ee_control.control.collision.sweep import Robot, Start, Way
+from ee_control.control.collision.sweep import LinearMotion, Robot, Start
 from ee_control.control.problem import Bounds, Problem, Task, evaluate
-from ee_control.mechanics.forward_kinematics import Pose, move_between
-from ee_control.mechanics.model import Model
+from ee_control.mechanics.kinematics import Model, Pose, move_between
 from ee_control.program.arrays import Array, Arrays, Results, gram, pieces
 
 _CORRECTIONS, _HALVINGS = 8, 3
@@ -106,7 +105,7 @@ def _iteration(
 ) -> _Search:
     change = at.candidate - fixed.q
     is_first, may_correct = (xp.less(at.iterations, x) for x in (1.0, float(_CORRECTIONS)))
-    way, least_m = Way(robot, fixed.start, change), xp.where(is_first, 0.0, -_NEAR_M)
+    way, least_m = LinearMotion(robot, fixed.start, change), xp.where(is_first, 0.0, -_NEAR_M)
     worst_m, pair = way.worst(least_m)
     is_clear = at.active & xp.less_equal(worst_m, 0.0)  # A NaN fails the comparison.
     is_clear = is_clear & xp.less(xp.sum(xp.abs(change)), xp.constant(1e6))

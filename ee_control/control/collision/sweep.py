@@ -12,7 +12,7 @@ import numpy as np
 from ee_control.control.collision import obstacles
 from ee_control.mechanics import distances
 from ee_control.mechanics.distances import Separation, lower_end
-from ee_control.mechanics.model import KinematicTree
+from ee_control.mechanics.kinematics import KinematicTree
 from ee_control.program.arrays import Array, Arrays, LookUp, Results, Table, as_tuples
 from ee_control.robot.bodies import BASE, ancestors
 from ee_control.robot.collision.model import CollisionModel
@@ -234,7 +234,7 @@ class Robot:
         return Scene(self.xp, self.model, self.pairs, ends[:, 0], around).clearance()
 
 
-class Way:
+class LinearMotion:
     """From a start, by an ``(N,)`` joint change."""
 
     def __init__(self, robot: Robot, start: Start, change: Array) -> None:

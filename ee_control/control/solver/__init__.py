@@ -8,7 +8,7 @@ from typing import Callable
 
 from ee_control.control.problem import Request, Solved
 from ee_control.control.term import Spec
-from ee_control.mechanics.model import Model
+from ee_control.mechanics.kinematics import Model
 from ee_control.program.arrays import Arrays
 from ee_control.program.fields import Numbers, Values
 

@@ -14,8 +14,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ee_control.control.problem import Request, Solved, Task, evaluate
-from ee_control.mechanics.forward_kinematics import move_between
-from ee_control.mechanics.model import Model
+from ee_control.mechanics.kinematics import Model, move_between
 from ee_control.program.arrays import Array, Arrays
 
 # J⁺ is damped, or its gain would have no bound at a singular pose. Beside the least damping, one

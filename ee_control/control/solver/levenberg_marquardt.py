@@ -17,7 +17,7 @@ from ee_control.control.solver import Solver, motion_cost, search, tolerance_m
 from ee_control.control.solver.search import FIRST_DAMPING_SCALE, Invariants, Search
 from ee_control.control.term import Spec
 from ee_control.mechanics import rotations
-from ee_control.mechanics.model import Model
+from ee_control.mechanics.kinematics import Model
 from ee_control.program.arrays import Array, Arrays, Results, gram, joined, pieces
 from ee_control.program.fields import Numbers, Values
 

@@ -17,8 +17,7 @@ from ee_control.control.problem import Problem, Request, Solved, evaluate
 from ee_control.control.solver import Solver, tolerance_m
 from ee_control.control.term import Spec
 from ee_control.mechanics import jacobian, rotations
-from ee_control.mechanics.forward_kinematics import Pose
-from ee_control.mechanics.model import Model
+from ee_control.mechanics.kinematics import Model, Pose
 from ee_control.program.arrays import Array, Arrays, gram
 from ee_control.program.fields import Numbers, Values
 

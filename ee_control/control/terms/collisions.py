@@ -35,8 +35,7 @@ from ee_control.program.arrays import Arrays
 from ee_control.program.fields import Field, Values
 from ee_control.program.per_env import PerEnv
 from ee_control.robot.chain import Chain
-from ee_control.robot.collision.build import collision_model
-from ee_control.robot.collision.model import CollisionModel, Hull
+from ee_control.robot.collision.model import CollisionModel, Hull, collision_model
 from ee_control.robot.tree import pose_matrix
 
 if TYPE_CHECKING:

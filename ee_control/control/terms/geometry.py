@@ -25,8 +25,7 @@ from ee_control.control.problem import (
 )
 from ee_control.control.term import Row, Spec, Stage, Term
 from ee_control.mechanics import rotations
-from ee_control.mechanics.forward_kinematics import Pose, as_transform
-from ee_control.mechanics.model import snapped
+from ee_control.mechanics.kinematics import Pose, as_transform, snapped
 from ee_control.program.arrays import Array, Arrays, as_tuples, is_not_finite
 from ee_control.program.fields import Values
 from ee_control.program.per_env import PerEnv

@@ -16,7 +16,7 @@ from ee_control.control.problem import (
 )
 from ee_control.control.term import Row, Stage, Term
 from ee_control.mechanics import rotations
-from ee_control.mechanics.forward_kinematics import Pose
+from ee_control.mechanics.kinematics import Pose
 from ee_control.program.arrays import Array, Arrays
 from ee_control.program.fields import Values
 

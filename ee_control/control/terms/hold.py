@@ -12,7 +12,7 @@ from typing import Any
 from ee_control.control.actions import PoseTarget
 from ee_control.control.parameters import Numeric, Param, Use, read_switch
 from ee_control.control.term import GOAL, Row, Spec, Stage, State, Term, Tip
-from ee_control.mechanics.forward_kinematics import Pose, move_between
+from ee_control.mechanics.kinematics import Pose, move_between
 from ee_control.program.arrays import Array, joined, pieces
 from ee_control.program.fields import Values
 

@@ -23,7 +23,7 @@ from ee_control.control.problem import (
 )
 from ee_control.control.term import GOAL, Result, Row, Spec, Stage, State, Term, Tip
 from ee_control.mechanics import rotations
-from ee_control.mechanics.forward_kinematics import Pose, move_between
+from ee_control.mechanics.kinematics import Pose, move_between
 from ee_control.program.arrays import Array, Arrays, pieces
 from ee_control.program.fields import Values
 

@@ -7,7 +7,7 @@ stop bounds the joint's acceleration instead, and supplies whatever torque that 
 from __future__ import annotations
 
 from ee_control.control.problem import Bounds
-from ee_control.mechanics.inverses import Inverse, identity
+from ee_control.mechanics.dynamics import Inverse, identity
 from ee_control.program.arrays import Array, Arrays, Results
 
 # A stop is this far inside its limit, and begins to act as far again before that.

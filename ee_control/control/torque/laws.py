@@ -10,8 +10,8 @@ from __future__ import annotations
 from typing import Callable, NamedTuple
 
 from ee_control.mechanics import rotations
-from ee_control.mechanics.forward_kinematics import Pose
-from ee_control.mechanics.inverses import Inverse, diagonal_of, invert, plus_diagonal
+from ee_control.mechanics.dynamics import Inverse, diagonal_of, invert, plus_diagonal
+from ee_control.mechanics.kinematics import Pose
 from ee_control.program.arrays import Array, Arrays, Results
 
 # At a singular pose the tip's inertia is infinite in some direction. It is cut off at this many

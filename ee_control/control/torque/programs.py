@@ -18,8 +18,7 @@ from ee_control.control.term import Row, Spec, Stage, Terms, build
 from ee_control.control.torque import parameters
 from ee_control.control.torque.parameters import BODY_FRAMES, BODY_INERTIAS, GRAVITY, PAYLOAD
 from ee_control.mechanics.dynamics import Inertias, Placed, RigidBodies
-from ee_control.mechanics.model import Model
-from ee_control.mechanics.programs import joints_field, sample_joints
+from ee_control.mechanics.kinematics import Model, joints_field, sample_joints
 from ee_control.program.arrays import Array, Arrays
 from ee_control.program.fields import Field, Numbers, RowFunction, Values
 from ee_control.robot.inertia.multibody import Skeleton

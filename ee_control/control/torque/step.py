@@ -24,10 +24,8 @@ from ee_control.control.torque import laws, parameters
 from ee_control.control.torque.joint_stops import stopping_torques
 from ee_control.control.torque.programs import Posed, Robot, RobotProgram, of_dynamics, robot_of
 from ee_control.mechanics import rotations
-from ee_control.mechanics.forward_kinematics import Pose, move_between
-from ee_control.mechanics.inverses import invert
-from ee_control.mechanics.model import Model
-from ee_control.mechanics.programs import joints_field, pose_vector
+from ee_control.mechanics.dynamics import invert
+from ee_control.mechanics.kinematics import Model, Pose, joints_field, move_between, pose_vector
 from ee_control.program.arrays import Array, Arrays, is_not_finite
 from ee_control.program.fields import Field, Numbers, RowFunction, Values
 

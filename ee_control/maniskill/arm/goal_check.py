@@ -22,7 +22,7 @@ from ee_control.control.presets import MANISKILL_CPU
 from ee_control.control.settings import Settings
 from ee_control.maniskill.arm import rotation_field
 from ee_control.maniskill.arm.overrides import stock_class
-from ee_control.mechanics import forward_kinematics
+from ee_control.mechanics import kinematics
 
 _XP = arrays_on(torch.device("cpu"), torch.float64)
 _ROWS = 32
@@ -140,7 +140,7 @@ def _scaled(command: Command, rotation_scale: Tensor, rows: Tensor, bounds: list
 
 
 def _goal(command: Command, scaled_action: Tensor, start: Tensor) -> Tensor:
-    pose = forward_kinematics.Pose(*_as_columns(start).split([3, 4]))
+    pose = kinematics.Pose(*_as_columns(start).split([3, 4]))
     return _XP.concat(pose_target(_XP, command, _as_columns(scaled_action), pose, pose).goal).T
 
 

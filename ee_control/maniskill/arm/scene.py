@@ -29,8 +29,7 @@ from ee_control.maniskill.simulator.buffers import (
 )
 from ee_control.program.per_env import PerEnv
 from ee_control.robot.chain import Chain, with_joints
-from ee_control.robot.collision.build import collision_model, large_other_joints
-from ee_control.robot.collision.model import CollisionModel
+from ee_control.robot.collision.model import CollisionModel, collision_model, large_other_joints
 
 _FAR_BELOW = (0.0, 0.0, -1e3)
 _STAND_INS = {

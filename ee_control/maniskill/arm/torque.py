@@ -48,7 +48,7 @@ from ee_control.maniskill.simulator.buffers import (
 from ee_control.mechanics import rotations
 from ee_control.program.per_env import PerEnv
 from ee_control.robot.inertia import multibody
-from ee_control.robot.inertia.readers import urdf_max_efforts
+from ee_control.robot.inertia.multibody import urdf_max_efforts
 from ee_control.stateful import with_velocities
 
 
@@ -183,10 +183,10 @@ class TorqueArm(ArmAdapter):
     def _adopt(self) -> Watch:
         self._is_unchecked = True
         self._kernels: tuple[Kernel, Kernel] | None = None
-        own = ("_adapter.settings.current", "config.frame", "_normalize_action")
+        own = ("config.frame", "_normalize_action", *routes.SCALING_METHODS)
         bounds = routes.BOUNDS if self.controller.spec.command.normalized else ()
         return Watch(
-            [(self.part, (*own, *routes.SCALING_METHODS)), routes.SCALING_FUNCTIONS],
+            [(self.part, own), (self.settings, ["current"]), routes.SCALING_FUNCTIONS],
             [(self.part, bounds), *((x, ["tensor"]) for x in self.settings.now.per_env().values())],
         )
 

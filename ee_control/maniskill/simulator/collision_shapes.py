@@ -14,8 +14,7 @@ from trimesh.bounds import oriented_bounds
 
 from ee_control.errors import InputError
 from ee_control.maniskill.simulator.articulation import pose_matrix_of, read_tree, tree_with_mimics
-from ee_control.robot.collision.build import Description
-from ee_control.robot.collision.model import Point
+from ee_control.robot.collision.model import Description, Point
 from ee_control.robot.tree import Geometry, Mimic, Shape
 
 _X_AXIS = 0

@@ -23,8 +23,9 @@ from ee_control.robot.bodies import (
     moved_links,
 )
 from ee_control.robot.bodies import Body as TreeBody
-from ee_control.robot.chain import Chain
-from ee_control.robot.tree import Floats, Inertial, Tree
+from ee_control.robot.chain import Chain, cut_chain, source_tree
+from ee_control.robot.tree import Floats, Inertial, Masses, Tree, read_file
+from ee_control.robot.urdf import max_efforts, parse_xml
 
 # The columns of a row of inertias.
 MASS, CENTRE, TENSOR, ARMATURE, HAS_WEIGHT = 0, slice(1, 4), slice(4, 10), 10, 11
@@ -142,3 +143,15 @@ def _z_along(axis: Sequence[float]) -> Floats:
     y /= np.linalg.norm(y)
     turn[:3, :3] = np.column_stack([np.cross(y, axis), y, axis])
     return turn
+
+
+def read_masses(chain: Chain) -> Masses:
+    tree = source_tree(chain, "inertias")
+    if cut_chain(tree, chain.tips, chain.base)._branches != chain._branches:
+        raise tree.error("The file has changed since the chain was read. Read it again.")
+    return tree.read_masses(tree)
+
+
+def urdf_max_efforts(path: str) -> dict[str, float]:
+    """In N·m or N, for the joints that state one."""
+    return max_efforts(parse_xml(*read_file(path, "URDF")))
