@@ -199,7 +199,8 @@ def policy(env):
     if len(started) == int(sys.argv[1]):
         os.kill(os.getpid(), signal.SIGKILL)
 resource.setrlimit(resource.RLIMIT_FSIZE, (int(sys.argv[2]),) * 2)
-sys.exit(main(["record", "PickCube-v1", "demos.h5", "--episodes=20"], {"PickCube-v1": policy}))
+POLICIES = {"PickCube-v1": policy}
+sys.exit(main(["record", "PickCube-v1", "demos.h5", "--episodes=20", "--policies=__main__"]))
 """
 
 

@@ -255,10 +255,10 @@ class PositionArm(ArmAdapter):
 
     def state_inputs(self) -> list[Tensor]:
         """What the program takes after the action."""
-        states, rows, device = self.controller.states, self.scene.num_envs, self.placement.device
+        rows, device = self.scene.num_envs, self.placement.device
         return [
-            as_rows(x.saved_as or x.name, value, (rows, x.width), device)
-            for x, value in zip(states, self.state(states).values())
+            as_rows(x.saved_as or x.name, self.state([x])[x.name], (rows, x.width), device)
+            for x in self.controller.states
         ]
 
     # The step.
