@@ -103,6 +103,7 @@ _FEW_ROWS = 128
 _MANY_ROWS = 1024  # From here on, ``torch_in_place`` is quicker.
 _TABLE_ROWS_AT_ONCE = 128  # Bounds the memory that scoring them takes.
 _checks_loops = ContextVar("checks_loops", default=False)
+is_checking_loops = _checks_loops.get
 
 
 class TorchArrays:
