@@ -1,4 +1,4 @@
-"""ManiSkill's joint position controllers as a program, so that a gripper costs one launch too."""
+"""Stock's joint position controllers as a program, so that a gripper needs no launch of its own."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from typing import Literal
 import numpy as np
 
 from ee_control.control.actions import onto_bounds
+from ee_control.control.step import StepProgram
 from ee_control.mechanics.kinematics import Model
 from ee_control.program.arrays import Arrays, is_not_finite
 from ee_control.program.fields import Field, Numbers, RowFunction, Values
@@ -82,3 +83,57 @@ class GripperProgram:
 
     def probe_values(self, rng: np.random.Generator, rows: int) -> Numbers:
         return {x.name: rng.uniform(-1.5, 1.5, (rows, *x.shape)) for x in self.inputs}
+
+
+_OF_GRIPPER = "gripper_"
+
+
+@dataclass(frozen=True)
+class ArmAndGripperProgram:
+    """Both in one. ``q`` has the arm's N joints, the gripper's K, and then the arm's locked ones.
+
+    The gripper's other fields have ``gripper_`` before their names, and come after the arm's.
+    """
+
+    arm: StepProgram
+    gripper: GripperProgram
+
+    @property
+    def inputs(self) -> tuple[Field, ...]:
+        (q, _, *of_arm), (own_q, action, *own) = self.arm.inputs, self.gripper.inputs
+        return (q._replace(shape=(q.size + own_q.size,)), action, *of_arm, *map(_renamed, own))
+
+    @property
+    def outputs(self) -> tuple[Field, ...]:
+        targets = Field("drive_targets", (self.arm.arm.joints + len(self.gripper.columns),))
+        return (targets, *self.arm.outputs, *map(_renamed, self.gripper.outputs[:2]))
+
+    def build(self, xp: Arrays, model_class: type[Model]) -> RowFunction:
+        of_arm, of_gripper = (x.build(xp, model_class) for x in (self.arm, self.gripper))
+        first, end = self.arm.arm.joints, self.outputs[0].size
+
+        def step(values: Values) -> Values:
+            q, own = (
+                values["q"],
+                {x.name: values[_renamed(x).name] for x in self.gripper.inputs[2:]},
+            )
+            gripper = of_gripper({**own, "q": q[first:end], "action": values["action"]})
+            q = xp.concat([q[:first], q[end:]]) if len(q) > end else q[:first]
+            arm = of_arm({**values, "q": q, "action": gripper["arm_action"]})
+            targets = xp.concat([arm["q_target"], gripper["q_target"]])
+            return {"drive_targets": targets, **arm, **_with_new_names(gripper)}
+
+        return step
+
+    def probe_values(self, rng: np.random.Generator, rows: int) -> Numbers:
+        arm, gripper = (x.probe_values(rng, rows) for x in (self.arm, self.gripper))
+        q = np.insert(arm["q"], [self.arm.arm.joints], gripper["q"], axis=1)
+        return {**arm, **_with_new_names(gripper), "q": q, "action": gripper["action"] / 3}
+
+
+def _renamed(field: Field) -> Field:
+    return field._replace(name=_OF_GRIPPER + field.name)
+
+
+def _with_new_names(values: Values) -> Values:
+    return {_OF_GRIPPER + name: value for name, value in values.items()}

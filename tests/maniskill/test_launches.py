@@ -28,17 +28,18 @@ pytestmark = sampled(make="many on cpu")
 
 @always_on_cuda
 @pytest.mark.parametrize("mode", MODES)
-def test_the_arm_is_one_launch_and_the_gripper_another(make_many, launches, mode):
+def test_the_arm_is_one_launch_and_so_is_the_whole_robot(make_many, launches, mode):
     env = make_many(mode)
     arm = arm_of(env)
     action = arm_action(arm)
     whole = with_gripper(action)
     env.agent.set_action(whole)
-    for step, given, count in ((arm.set_action, action, 1), (env.agent.set_action, whole, 2)):
+    arm.set_action(action)
+    for step, given in ((arm.set_action, action), (env.agent.set_action, whole)):
         launches.clear()
         with Operations() as operations:
             step(given)
-        assert len(launches) == count
+        assert len(launches) == 1
         assert set(operations.names) <= {"new_empty", "as_strided"}
         assert torch.equal(drive_targets(arm), arm.diagnostics.q.cpu())
 

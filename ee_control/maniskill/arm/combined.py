@@ -10,7 +10,6 @@ import torch
 from mani_skill.agents.controllers import PassiveController
 from torch import Tensor
 
-from ee_control.control.gripper import GripperProgram
 from ee_control.maniskill import release
 from ee_control.maniskill.arm import graphs, gripper, overrides, routes
 from ee_control.maniskill.arm.adapter import ArmAdapter, arms_of
@@ -84,7 +83,7 @@ class _Robot:
     def __init__(self, combined: Any) -> None:
         self._combined, self.watch = combined, Watch([])
         self.stock_set_action: Any = None
-        self._compiled: dict[GripperProgram, Any] = {}
+        self._compiled: dict[Any, Any] = {}
         self._announced: set[tuple[str, ...]] = {()}
         self._find_parts()
 
@@ -106,7 +105,8 @@ class _Robot:
         """For a CUDA graph. The arms see to their own."""
         for part in self._others.values():
             names = ["_target_qpos"] if hasattr(part, "_target_qpos") else []
-            graphs.fix_addresses(part, names, self._grippers)
+            kernels = self._grippers, self._both and self._both.kernel
+            graphs.fix_addresses(part, names, kernels)
 
     def prepare(self, stock_set_action: StockStep) -> None:
         """Decide, for the robot as it is now, whether kernels may stand in for stock's code."""
@@ -116,11 +116,16 @@ class _Robot:
         for part in self._others.values():
             graphs.warn_if_outdated(part)
         self._grippers: list[gripper.GripperStep] | None = None
+        self._both: gripper.ArmAndGripperStep | None = None
         watched: list[Any] = [(combined, ("controllers", "action_mapping"))]
         if len(self.arms) == 1:
             with buffers.in_order_for(combined.articulation):
                 self._grippers = self._fuse(stock_set_action)
-            watched.append(routes.SCALING_FUNCTIONS)
+            (arm,), steps = self.arms.values(), self._grippers or ()
+            is_plain = not overrides.overridden(arm.part, ["set_action"])
+            if is_plain and isinstance(arm, PositionArm) and len(steps) == 1:
+                self._both = gripper.ArmAndGripperStep(arm, steps[0], self._compiled)
+            watched += [routes.SCALING_FUNCTIONS, (arm.part, ("set_action", "__class__"))]
             for name in combined.controllers.keys() - self.arms:
                 watched += gripper.watched(combined.controllers[name])
         self.watch = Watch(watched, [step.tensors for step in self._grippers or ()])
@@ -156,6 +161,8 @@ class _Robot:
             with drives.writing_targets(combined.articulation):
                 action = self._with_bad_rows_held(action.detach())
                 return self.stock_set_action(combined, action, *args, **kwargs)
+        if self._both is not None and self._both(action):
+            return None
         arm_action = action
         for step in self._grippers:
             arm_action = step(action)

@@ -14,8 +14,10 @@ from mani_skill.agents.controllers import PDJointPosController, PDJointPosMimicC
 from torch import Tensor
 
 from ee_control.backends import eager
+from ee_control.backends.base import Kernel
 from ee_control.backends.chooser import choose
-from ee_control.control.gripper import GripperProgram
+from ee_control.control.gripper import ArmAndGripperProgram, GripperProgram
+from ee_control.control.step import StepProgram
 from ee_control.maniskill import release
 from ee_control.maniskill.arm import routes
 from ee_control.maniskill.arm.adapter import ArmAdapter, adapter_of
@@ -71,13 +73,13 @@ def _tensors_of(part: Any) -> dict[str, int]:
 
 class GripperStep:
     def __init__(self, combined: Any, name: str, arm_name: str | None, arm: ArmAdapter) -> None:
-        self._part = part = combined.controllers[name]
+        self.part = part = combined.controllers[name]
         self._device = arm.placement.device
         self._shape = (combined.scene.num_envs, len(part.joints))
         self.tensors = (part, tuple(_tensors_of(part)))
-        self._per_env = [getattr(part, x).expand(self._shape[0], -1) for x in _tensors_of(part)]
+        self.per_env = [getattr(part, x).expand(self._shape[0], -1) for x in _tensors_of(part)]
         relative_to: Any = "target" if part.config.use_target else "position"
-        self._program = GripperProgram(
+        self.program = GripperProgram(
             combined.single_action_space.shape[0],
             range(*combined.action_mapping[arm_name]),
             range(*combined.action_mapping[name]),
@@ -89,44 +91,85 @@ class GripperStep:
 
     def connect(self, compiled: dict[GripperProgram, Any]) -> str | None:
         """Make it ready to call, or say why it must not be. ``compiled`` keeps what is checked."""
-        if self._program not in compiled:
+        if self.program not in compiled:
             if not self._agrees_with_stock():
                 return f"set_action of ManiSkill {release.VERSION} is not as ee_control knows it"
-            _, (bind,) = choose(
-                self._backend, [self._program], self._device, DTYPE, on_buffers=True
-            )
-            compiled[self._program] = bind
-        robot, joints = self._part.articulation, [joint.name for joint in self._part.joints]
-        self._kernel = connect(
-            compiled[self._program], {}, robot, joints, len(joints), self._per_env
-        )
+            _, (bind,) = choose(self._backend, [self.program], self._device, DTYPE, on_buffers=True)
+            compiled[self.program] = bind
+        robot, joints = self.part.articulation, [joint.name for joint in self.part.joints]
+        self._kernel = connect(compiled[self.program], {}, robot, joints, len(joints), self.per_env)
         return None
 
     def _agrees_with_stock(self) -> bool:
-        reference = eager.compile_program(self._program, self._device, DTYPE)({})
+        reference = eager.compile_program(self.program, self._device, DTYPE)({})
         rows, rng = self._shape[0], np.random.default_rng(0)
-        per_env = [x.detach() for x in self._per_env]
+        per_env = [x.detach() for x in self.per_env]
         for size in (-1.5, -0.5, 0.5, 1.5):
-            values = size * rng.uniform(0.8, 1.0, (rows, self._program.action_width))
+            values = size * rng.uniform(0.8, 1.0, (rows, self.program.action_width))
             action = torch.tensor(values, dtype=DTYPE, device=self._device)
-            twin, given = copy.copy(self._part), list[Tensor]()
+            twin, given = copy.copy(self.part), list[Tensor]()
             twin.set_drive_targets = given.append
-            twin._target_qpos = self._last_targets().clone()
+            twin._target_qpos = self.last_targets().clone()
             ours = reference(twin.qpos, action, twin._target_qpos, *per_env)["q_target"]
-            twin.set_action(action[:, list(self._program.own_columns)])
+            twin.set_action(action[:, list(self.program.own_columns)])
             if len(given) != 1 or not torch.allclose(given[0], ours, atol=1e-6, equal_nan=True):
                 return False
         return True
 
-    def _last_targets(self) -> Tensor:
-        return as_rows("target_qpos", self._part._target_qpos, self._shape, self._device)
+    def last_targets(self) -> Tensor:
+        return as_rows("target_qpos", self.part._target_qpos, self._shape, self._device)
 
     def __call__(self, action: Tensor) -> Tensor:
         """Take the whole robot's action, and return the arm's part."""
-        part, outputs = self._part, self._kernel(action, self._last_targets())
+        part, outputs = self.part, self._kernel(action, self.last_targets())
         part._target_qpos, part._start_qpos = outputs["q_target"], outputs["q_measured"]
         part._step = 0
         return outputs["arm_action"]
+
+
+class ArmAndGripperStep:
+    """The two in one launch, wherever the arm's kernel sets its own drive targets."""
+
+    def __init__(self, arm: PositionArm, gripper: GripperStep, compiled: dict[Any, Any]) -> None:
+        self._arm, self._gripper, self._compiled = arm, gripper, compiled
+        self._in_place_of: Kernel | None = None
+        self.kernel: Kernel | None = None
+
+    def __call__(self, action: Tensor) -> bool:
+        """Take the whole robot's action; or do nothing, and return False."""
+        arm, gripper = self._arm, self._gripper
+        arm.get_ready()
+        if arm.route.name != "kernel" or not arm.drives:
+            return False
+        if (arm.kernel or arm.connect()) is not self._in_place_of:
+            self.kernel, self._in_place_of = self._connect(), arm.kernel
+        if self.kernel is None:
+            return False
+        outputs, part = arm.launch(self.kernel, action, gripper.last_targets()), gripper.part
+        part._target_qpos = outputs["gripper_q_target"]
+        part._start_qpos, part._step = outputs["gripper_q_measured"], 0
+        return True
+
+    def _connect(self) -> Kernel | None:
+        arm, gripper, controller = self._arm, self._gripper, self._arm.controller
+        # A collision kernel takes long to compile, and so long to run that a launch is nothing.
+        if controller.backend != "fused" or controller.spec.collision_model is not None:
+            return None
+        assert isinstance(controller.programs[0], StepProgram)
+        program = ArmAndGripperProgram(controller.programs[0], gripper.program)
+        if program not in self._compiled:
+            device = arm.placement.device
+            self._compiled[program] = choose("fused", [program], device, DTYPE, True)[1][0]
+        joints, own = arm.arm.chain.joint_names, [joint.name for joint in gripper.part.joints]
+        driven = [*joints[: arm.arm.joints], *own]
+        return connect(
+            self._compiled[program],
+            controller.values,
+            arm.part.articulation,
+            [*driven, *joints[arm.arm.joints :]],
+            len(driven),
+            [*arm.per_env_tensors(), *gripper.per_env],
+        )
 
 
 def _layout(part: Any) -> tuple[tuple[int, ...], tuple[int, ...], tuple[int, ...]]:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ee_control.action_controller import ActionController
-from ee_control.backends.base import Kernel
+from ee_control.backends.base import Kernel, Outputs
 from ee_control.backends.fused.launch import as_next_input
 from ee_control.backends.runtime import outside_transforms
 from ee_control.control import presets
@@ -191,7 +191,7 @@ class PositionArm(ArmAdapter):
         self._action_shape = (self.scene.num_envs, width)
         self._state_names = [state.name for state in self.controller.states]
         # The kernel sets the drive targets, unless something is to happen on their way there.
-        self._drives = not (self.part.config.interpolate or self.route.calls_setter)
+        self.drives = not (self.part.config.interpolate or self.route.calls_setter)
         self.kernel: Kernel | None = None
         self._unscaled: ActionController | None = None
         return self._router.watch()
@@ -263,16 +263,20 @@ class PositionArm(ArmAdapter):
 
     # The step.
 
-    def set_action(self, action: Any) -> None:
-        part = self.part
+    def get_ready(self) -> None:
+        """For a step, or for its capture in a CUDA graph."""
         if self.edits:
             self._follow_edits()
         if graphs.is_capturing(self.placement.device):
             graphs.refuse_unless_ready(self.kernel is not None and not self.watch.sees_change())
-            graphs.fix_addresses(part, (), self.kernel)
+            graphs.fix_addresses(self.part, (), self.kernel)
             self.store.fix_addresses(["q_target", *self._state_names])
         elif self.watch.sees_change():
             self.prepare()
+
+    def set_action(self, action: Any) -> None:
+        part = self.part
+        self.get_ready()
         action = as_rows("The action", action, self._action_shape, self.placement.device)
         if self.route.name == "kernel":
             self._solve(action)
@@ -285,26 +289,33 @@ class PositionArm(ArmAdapter):
             goal = routes.goal_of(part, action.detach(), start)
             self._solve(routes.as_command(self.command, goal, start))
 
-    def _solve(self, action: Tensor) -> None:
-        part, store, kernel = self.part, self.store, self.kernel or self._connect()
+    def launch(self, kernel: Kernel, action: Tensor, *others: Tensor) -> Outputs:
+        """The arm's own kernel, or one that takes ``others`` after the arm's state."""
+        store = self.store
         if self.reads_actors:
             self.collisions.refresh()
         if store.outputs is not None and not store.assigned:
             state = [as_next_input(store.outputs, name) for name in self._state_names]
         else:
             state = self.state_inputs()
-        store.advance(kernel(action, *state))
-        part._step = 0
-        if self._drives:
+        outputs = kernel(action, *state, *others)
+        store.advance(outputs)
+        self.part._step = 0
+        return outputs
+
+    def _solve(self, action: Tensor) -> None:
+        part = self.part
+        self.launch(self.kernel or self.connect(), action)
+        if self.drives:
             return
         if part.config.interpolate:
             part._step_size = (part._target_qpos - part._start_qpos) / part._sim_steps
         else:
             part.set_drive_targets(part._target_qpos)
 
-    def _connect(self) -> Kernel:
+    def connect(self) -> Kernel:
         self._see_finished_scene()
-        controller, driven = self.controller, self.arm.joints if self._drives else 0
+        controller, driven = self.controller, self.arm.joints if self.drives else 0
         self.kernel = buffers.connect(
             controller.compiled[0],
             controller.values,
