@@ -11,6 +11,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from benchmarks.reference import Reference, landed
 from ee_control import EEControlError, PerEnv
 from ee_control.backends import eager
 from ee_control.backends.base import JointBuffers
@@ -134,6 +135,15 @@ def gpu(nvrtc, on_host, monkeypatch):
 
 def commands(rows=3):
     return robots.near_rest(rows), robots.full_size_deltas(rows)
+
+
+def test_commands_land_with_the_approximate_quotient_and_root(gpu, on_host, panda):
+    assert (on_host[2].path.with_suffix(".cpp")).read_text().count("ee_quotient(") > 20
+    reference, q = Reference(robots.PANDA_URDF, panda), robots.anywhere(panda, 5000)
+    other = (q + 0.05 * torch.randn_like(q)).clamp(*robots.limits(panda))
+    targets = gpu.kernel(q, reference.delta(q, other))["q_target"]
+    assert landed(*reference.errors(targets, reference.pose(other))).mean() >= 0.999
+    assert torch.equal(gpu.kernel(q, torch.zeros(5000, 6))["q_target"], q)
 
 
 @pytest.mark.parametrize("rows", [1, 64, 130])

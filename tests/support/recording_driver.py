@@ -5,6 +5,7 @@ same ctypes boundary that they would on a GPU machine.
 """
 
 import ctypes
+import re
 import subprocess
 import threading
 from ctypes import CFUNCTYPE, POINTER, c_char_p, c_int, c_uint, c_void_p
@@ -26,6 +27,16 @@ static struct { unsigned x; } blockIdx, blockDim, threadIdx;
 static float __int_as_float(int bits) { float x; memcpy(&x, &bits, 4); return x; }
 static int __float_as_int(float x) { int bits; memcpy(&bits, &x, 4); return bits; }
 static long long __double_as_longlong(double x) { long long b; memcpy(&b, &x, 8); return b; }
+
+/* The most error that CUDA documents for its approximate quotient and root, to either side. */
+static float ee_spoiled(float x, int ulps) {
+    int bits = __float_as_int(x);
+    return isnormal(x) ? __int_as_float(bits + ((bits * 2654435761u) >> 31 ? ulps : -ulps)) : x;
+}
+static float ee_quotient(float a, float b) { return ee_spoiled(a / b, 2); }
+static double ee_quotient(double a, double b) { return a / b; }
+static float ee_root(float x) { return ee_spoiled(sqrtf(x), 1); }
+#define sqrtf ee_root
 """
 _HOST_EPILOGUE = """
 extern "C" void run_grid(unsigned blocks, unsigned threads, void **parameters) {
@@ -68,6 +79,7 @@ class HostKernel:
 
 def compile_for_host(cuda_source, folder):
     source, library = folder / "kernel.cpp", folder / "kernel.so"
+    cuda_source = re.sub(r"= ([^\s;]+) / ([^\s;]+);", r"= ee_quotient(\1, \2);", cuda_source)
     source.write_text(_HOST_PROLOGUE + cuda_source + _HOST_EPILOGUE)
     subprocess.run(["c++", "-O1", "-shared", "-fPIC", source, "-o", library], check=True)
     return HostKernel(library)

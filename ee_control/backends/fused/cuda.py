@@ -9,7 +9,7 @@ from typing import Any, Callable
 
 import torch
 
-from ee_control.backends.fused.nvrtc import load_nvrtc
+from ee_control.backends.fused.nvrtc import APPROXIMATIONS, load_nvrtc
 from ee_control.backends.fused.source import ENTRY_POINT
 from ee_control.cache import cached
 from ee_control.errors import BackendError
@@ -112,7 +112,8 @@ def launcher(source: str, device_index: int) -> Callable[[bytes, int], None]:
     major, minor = torch.cuda.get_device_capability(device_index)
     target = nvrtc.target_for(10 * major + minor)
     image = cached(
-        (source, "nvrtc", nvrtc.version, target), lambda: nvrtc.compile(source, target)[0]
+        (source, "nvrtc", nvrtc.version, target, *APPROXIMATIONS),
+        lambda: nvrtc.compile(source, target)[0],
     )
     context, function = _load(driver, device_index, image)
     current_stream = stream_reader()

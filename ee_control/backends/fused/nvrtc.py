@@ -17,6 +17,9 @@ import torch
 from ee_control.backends.supervision import run_process
 from ee_control.errors import BackendError
 
+APPROXIMATIONS = ("--prec-div=false", "--prec-sqrt=false")
+"""In float32, a quotient may then be 2 ulp off, and a root 1. The exact ones take many dependent
+instructions, which a warp waits for."""
 _SCRIPT = Path(__file__).with_name("nvrtc_process.py")
 _SIGNATURES = {
     "nvrtcVersion": (POINTER(c_int), POINTER(c_int)),
@@ -60,7 +63,8 @@ class Nvrtc:
             with tempfile.TemporaryDirectory(prefix="ee_control") as folder:
                 Path(folder, "source").write_text(source, encoding="utf-8")
                 script = [sys.executable or "python3", "-I", "-S", str(_SCRIPT)]
-                arguments = [self._path, folder, kind, f"--gpu-architecture={target}", *options]
+                arguments = [self._path, folder, kind, f"--gpu-architecture={target}"]
+                arguments += [*APPROXIMATIONS, *options]
                 environment = {**os.environ, "TMPDIR": folder}
                 done = run_process([*script, *arguments], environment, has_children=False)
                 if done.returncode == 0:
