@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ee_control import Chain, Controller, EEControlError, Kinematics, cache
 from ee_control.backends.chooser import BACKENDS
-from ee_control.backends.fused import cpu, nvrtc
+from ee_control.backends.fused import cpu, direct, nvrtc
 from ee_control.machine import hardware, line, now, versions
 from ee_control.processes import Failed, call_in_subprocess
 from ee_control.robot.chain import cut_chain
@@ -78,6 +78,7 @@ def _examine() -> dict[str, Any]:
             "c": _or_reason(lambda: cpu.compiler_version(cpu.find_compiler()).partition("\n")[0]),
             "nvrtc": _or_reason(lambda: nvrtc.load_nvrtc().version),
             "cache": str(cache.cache_directory()),
+            "guard": direct.guard_status(),
         },
         "maniskill": _maniskill(),
         "rows": _ROWS,

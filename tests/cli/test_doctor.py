@@ -7,6 +7,7 @@ from mani_skill.agents.controllers import pd_ee_pose
 
 from ee_control import Controller, FallbackWarning, machine
 from ee_control.backends import versions
+from ee_control.backends.fused import direct
 from ee_control.cli import doctor, main
 from ee_control.maniskill import status
 from tests.support.selection import sampled, slow
@@ -78,3 +79,10 @@ def test_windows_is_told_that_it_is_not_supported(panda, monkeypatch):
     assert "does not support Windows" in machine.versions()["system"]
     with pytest.warns(FallbackWarning, match="does not support Windows"):
         assert Controller(panda).backend == "torch"
+
+
+def test_it_says_when_small_calls_are_slower(monkeypatch):
+    monkeypatch.setattr(direct, "_HAS_GUARD", False)
+    monkeypatch.setattr(doctor, "_maniskill", dict)
+    monkeypatch.setattr(doctor, "BACKENDS", {})
+    assert "1.7 times as long" in " ".join(doctor._as_text(doctor._examine()).split())

@@ -32,6 +32,16 @@ from ee_control.program.storage import lies_in_memory
 _HAS_GUARD = (2, 6) <= Version(torch.__version__).release[:2] <= (2, 13)
 
 
+def guard_status() -> str:
+    """For ``ee-control doctor``."""
+    if _HAS_GUARD:
+        return "torch's quick check of a call's tensors is on"
+    return (
+        "torch's quick check of a call's tensors is off, as it is used with 2.6 to 2.13 only. On "
+        f"{torch.__version__}, a call for a few rows on a CPU takes about 1.7 times as long."
+    )
+
+
 def description(x: Any) -> Hashable:
     """All that a kernel must know of ``x`` but where its memory is. None if no kernel reads it."""
     if type(x) not in PLAIN_TYPES or x.is_nested or x.layout is not torch.strided:
