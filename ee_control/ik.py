@@ -90,14 +90,16 @@ def solve_ik(
     if fitted != whole:  # Passed at run time, so that one kernel serves all limits.
         given["joint_limits"] = (fitted.lower, fitted.upper)
     arm, model = Arm(whole, len(whole.joint_names)), model_from_file(whole, parsed)
+    # From a random start, only the distance counts, and no part is to give way.
+    given["rotation_weight"] = parsed["rotation_weight"] or arm.usual_rotation_weight
     spec = Spec(arm, parsed, parsed.preset, Use.SOLVE_IK, given=given, collision_model=model)
 
     margin = LimitMargin.param.constant(arm._replace(chain=fitted), spec["limit_margin"] or 0.0)
     limits = np.array([np.add(fitted.lower, margin), np.subtract(fitted.upper, margin)])
     solve, tips = _solver(spec, backend, placement), arm.tips
-    weight = spec["rotation_weight"] or WEIGHT_FOR_WHOLE_POSES
+    weight = parsed["rotation_weight"] or WEIGHT_FOR_WHOLE_POSES
     guides: list[_Solve | None] = [None]
-    if arm.has_few_joints and not spec.is_set("rotation_weight"):
+    if arm.has_few_joints and parsed["rotation_weight"] is None:
         # A search that hardly weighs the orientation can miss a whole pose that is in reach.
         for_whole_poses = replace(spec, given={**given, "rotation_weight": weight})
         guides.append(_solver(for_whole_poses, backend, placement))

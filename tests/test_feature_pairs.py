@@ -237,7 +237,7 @@ class Case:
             for x in (weights > 0, weights)
         )
         is_short_of_joints = q.shape[1] < 6 * self.robot.tips
-        per_radian = self.column("rotation_weight", 0.01 if is_short_of_joints else 0.3)
+        per_radian = self.column("rotation_weight", 0.02 if is_short_of_joints else 0.3)
         return plain, (weighted[..., 0] + per_radian * weighted[..., 1]).sum(1)
 
     def depth(self, q):

@@ -12,7 +12,7 @@ from ee_control.control.term import Preset, Term
 from ee_control.control.terms.hold import Hold
 from ee_control.control.terms.joint_bounds import MaxJointStep, StepScale
 from ee_control.control.terms.virtual_target import AntiWindup, BlockedTarget
-from ee_control.control.terms.weights import FewJoints, RotationWeight
+from ee_control.control.terms.weights import FewJoints
 from ee_control.control.torque import laws
 
 
@@ -38,7 +38,7 @@ class TorquePreset(Preset):
     """Whether it takes the reported velocities as they are, wherever that does not creep."""
 
 
-_OF_THE_SEARCH: frozenset[type[Term]] = frozenset({MaxJointStep, RotationWeight, FewJoints})
+_OF_THE_SEARCH: frozenset[type[Term]] = frozenset({MaxJointStep, FewJoints})
 
 ACCURATE = IkPreset(
     "accurate",

@@ -13,7 +13,7 @@ from ee_control.mechanics.kinematics import NOMINAL, Model, Pose, Variant
 from ee_control.program.arrays import Array, Arrays, joined
 from ee_control.robot.chain import Chain
 
-WEIGHT_FOR_WHOLE_POSES, _WEIGHT_FOR_FEW_JOINTS = 0.3, 0.01
+WEIGHT_FOR_WHOLE_POSES, _WEIGHT_FOR_FEW_JOINTS = 0.3, 0.02
 _NO_LIMIT = 1e9
 
 
@@ -87,8 +87,14 @@ class Problem(NamedTuple):
     """Radians. A row has not converged while a rotation error is greater."""
     centering: Array | None = None
     """1 if the first step leans toward the middle of the joints' ranges, else 0."""
-    length_m: Array | None = None
-    """Of the shortest branch's links, where that differs between rows."""
+    mostly_turns: Array | None = None
+    """Whether the action does, where a goal is remembered and the error is not the action."""
+    fixed_weight: Array | None = None
+    """A ``rotation_weight`` that the user gave, which then alone decides what is missed."""
+
+    @property
+    def gives_way(self) -> bool:
+        return self.fixed_weight is None
 
 
 NullSpaceMove = Callable[[Callable[[Array], Array]], Sequence[Array]]

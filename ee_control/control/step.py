@@ -145,10 +145,13 @@ class _Step:
         hands = poses if start is measured else self._poses(problem, measured, q[joints:])
         tips = [Tip(i, x, self._last_goal(row, i, x), jacobians_t[i]) for i, x in enumerate(hands)]
 
-        targets = [self._goal(row, own, tip) for own, tip in zip(pieces(action, len(tips)), tips)]
-        if (
-            start is not measured
-        ):  # Leaving a margin moves the hand, and the search takes that back.
+        targets = [self._decoded(row, x, tip) for x, tip in zip(pieces(action, len(tips)), tips)]
+        if self._program.command.relative and f"last_{GOAL}" in row.values:
+            problem = problem._replace(mostly_turns=self._mostly_turns(problem, tips, targets))
+
+        targets = [self._terms.goal(row, *pair) for pair in zip(targets, tips)]
+        # Leaving a margin moves the hand, and the search takes that back.
+        if start is not measured:
             has_left = xp.any(xp.not_equal(start, measured))
             targets = [self._from(*pair, has_left) for pair in zip(poses, targets)]
 
@@ -206,15 +209,24 @@ class _Step:
     def _unit(self, pose: Pose) -> Pose:
         return Pose(pose.position, rotations.normalize(self._xp, pose.quaternion))
 
-    def _goal(self, row: Row, action: Array, tip: Tip) -> PoseTarget:
+    def _decoded(self, row: Row, action: Array, tip: Tip) -> PoseTarget:
         command = self._program.command
         move = scaled_action(row, command, action, tip.number, self._tips)
         if self._takes_action_as_twist:
             return PoseTarget(tip.pose, move[:3], None, move[3:])
         is_elsewhere = f"last_{GOAL}" in row.values and not command.from_last_goal
         origin = self._unit(tip.pose) if is_elsewhere else tip.last_goal
-        target = actions.pose_target(self._xp, command, move, tip.pose, origin)
-        return self._terms.goal(row, target, tip)
+        return actions.pose_target(self._xp, command, move, tip.pose, origin)
+
+    def _mostly_turns(self, problem: Problem, tips: list[Tip], targets: list[PoseTarget]) -> Array:
+        """Whether the action turns more than it travels, by the task's weights."""
+        xp, metres, radians = self._xp, 0.0, 0.0
+        for tip, target in zip(tips, targets):
+            origin = tip.last_goal if self._program.command.from_last_goal else tip.pose
+            translation, turn = move_between(xp, origin, target.goal)
+            metres = metres + xp.soft_norm(translation)
+            radians = radians + 2.0 * rotations.to_vector_and_half_angle(xp, turn)[1]
+        return xp.less(metres, problem.part_weights[1] * radians)
 
     def _poses(self, problem: Problem, q: Array, q_locked: Array) -> list[Pose]:
         whole = self._xp.concat([q, q_locked]) if len(q_locked) else q

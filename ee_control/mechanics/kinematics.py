@@ -144,9 +144,6 @@ class Model:
 
     def __init__(self, xp: Arrays, branch: Branch, joints: int) -> None:
         self._xp = xp
-        links = [s.joint_in_previous for s in branch.segments[1:]] + [branch.tip_in_last_joint]
-        self.length_m = float(np.linalg.norm(np.array(links)[:, :3, 3], axis=1).sum())
-        """Of all links from the first joint to the tip."""
         segments, tip_in_last_joint = _with_last_joint_beside_tip(branch)
         self._tree = KinematicTree(xp, serial(segments))
         self._links = Links(self._tree.terms, xp.constant(snapped(tip_in_last_joint, xp.eps)))

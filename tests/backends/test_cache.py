@@ -31,7 +31,7 @@ def compilations(cache, monkeypatch):
 
 
 def test_numeric_settings_compile_nothing(panda, compilations):
-    Controller(panda, "fused")
+    Controller(panda, "fused", rotation_weight=0.3)
     assert len(compilations) == 2
     Controller(panda, "fused", max_iterations=3, max_joint_step=0.2, rotation_weight=1, tolerance=1)
     assert len(compilations) == 2

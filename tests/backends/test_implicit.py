@@ -84,6 +84,6 @@ def test_torchs_other_ways_to_differentiate(panda, way):
         return getattr(torch.func, way)(loss)(delta.detach())
 
     # At a miss as small as rounding, the second derivative of its rotation vector is mostly noise.
-    ours, reference = map(derivative, both(panda, max_iterations=1))
+    ours, reference = map(derivative, both(panda, max_iterations=1, rotation_weight=0.3))
     assert ours.any()
     torch.testing.assert_close(ours, reference, rtol=1e-2, atol=1e-2)

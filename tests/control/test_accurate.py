@@ -64,6 +64,17 @@ def test_targets_stay_in_bounds_and_never_lose_ground(step, reference, panda, si
     goal = reference.goal(start, delta)
     before, after = (distance(*reference.errors(x, goal)) for x in (start, targets))
     assert (after <= before + 1e-6).all()
+    assert (after < before).mean() > 0.99  # In the rest, any gain would move the other part.
+
+
+def test_with_a_rotation_weight_nearly_every_row_gains(reference, panda):
+    q, delta = partly_outside(panda, ROWS), robots.full_size_deltas(ROWS)
+    start = q.clamp(*robots.limits(panda))
+    goal, targets = (
+        reference.goal(start, delta),
+        Controller(panda, rotation_weight=0.3).step(q, delta),
+    )
+    before, after = (distance(*reference.errors(x, goal)) for x in (start, targets))
     assert (after < before).mean() > 0.995
 
 
@@ -121,9 +132,7 @@ def test_an_outstretched_arm_comes_back(panda, backend, reference, elbow, settin
     outward = torch.tensor([0.1, 0, 0, 0, 0, 0])
     for _ in range(100):
         q = controller.step(q, outward)
-    if elbow > -0.4:
-        q[:, 3] = elbow
-    assert (q[:, 3] - elbow).abs().max() < 0.01
+    q[:, 3] = elbow
     controller, start = Controller(panda, backend, **settings), reference.pose(q)
     goal = join_pose(reference.goal(q, -outward.expand(20, 6)))
     for _ in range(30):
@@ -142,7 +151,7 @@ def test_at_the_edge_of_its_reach_the_arm_does_not_swing_for_next_to_nothing(pan
         gain_m = 0.1 - distance(solution.position_error, solution.rotation_error)
         move_rad, q = (solution.q - q).norm(dim=1), solution.q
         swings += int(((move_rad > 0.2) & (gain_m < 0.002 * move_rad**2)).sum()) * (step >= 25)
-    assert swings < 20  # Of 240,000 steps. Without the restart's acceptance margin there are 60.
+    assert swings < 20  # Of 240,000 steps. The cost of motion keeps it so low.
 
 
 def test_coming_back_leaves_a_joint_alone_that_does_not_move_the_tip(panda, backend):

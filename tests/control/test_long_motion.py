@@ -58,12 +58,12 @@ def wave_and_return(backend, rows, amplitude):
 @slow
 def test_a_five_joint_arm_follows_poses_that_it_cannot_reach_and_comes_back(backend):
     leaps, stays_off = wave_and_return(backend, 500, 1)
-    assert leaps < 0.02 and stays_off < 0.01
+    assert leaps < 0.02 and stays_off < 0.005
 
 
 @slow
 def test_it_comes_back_from_twice_as_far():
-    assert wave_and_return("fused", 2000, 2)[1] < 0.01
+    assert wave_and_return("fused", 2000, 2)[1] < 0.005
 
 
 @pytest.mark.parametrize("name", FIVE_JOINTS)

@@ -1,4 +1,4 @@
-"""One test for each rule of the default solver. scripts/break_solver.py checks that they bite.
+"""The default solver's rules, by their effects. scripts/break_solver.py checks that they bite.
 
 A bound on a count lies between what the solver gives and what it gives without the rule.
 """
@@ -13,12 +13,9 @@ from torch.nn.functional import normalize
 from benchmarks.reference import Reference, as_array, landed
 from ee_control import Chain, Controller, Kinematics
 from ee_control.backends.torch_arrays import arrays_on
-from ee_control.control.problem import Bounds, Problem, middle_of
-from ee_control.control.solver import levenberg_marquardt, motion_cost, search
-from ee_control.control.solver.search import Invariants, Prices, Search
+from ee_control.control.solver import levenberg_marquardt
+from ee_control.program.arrays import map_arrays
 from tests.support import robots
-
-XP = arrays_on(torch.device("cpu"), torch.float64)
 
 
 def distance(solution):
@@ -31,8 +28,9 @@ def iterations(monkeypatch):
     seen, real = [], levenberg_marquardt._Solver._iteration
 
     def noted(solver, at, fixed):
-        seen.append((at, real(solver, at, fixed)))
-        return seen[-1][1]
+        after = real(solver, at, fixed)
+        seen.append(map_arrays(torch.as_tensor, (at, after)))
+        return after
 
     monkeypatch.setattr(levenberg_marquardt._Solver, "_iteration", noted)
     return seen
@@ -64,7 +62,7 @@ def test_the_iterations_are_those_of_the_manuals_equation(panda):
     delta = 4 * robots.full_size_deltas(40).double()
     free = {**vars(panda), "lower": (-math.inf,) * 7, "upper": (math.inf,) * 7}
     settings = {"rotation_weight": weight, "joint_weights": weights, "max_joint_step": math.inf}
-    ours = Controller(Chain(**free), "torch", dtype=start.dtype, max_iterations=3, **settings)
+    ours = Controller(Chain(**free), "torch", dtype=start.dtype, max_iterations=4, **settings)
     goal = reference.goal(start, delta)
 
     def error_at(q):
@@ -73,15 +71,16 @@ def test_the_iterations_are_those_of_the_manuals_equation(panda):
         return parts.reshape(-1, 6, 1), np.linalg.norm(parts, axis=2) * [1, weight]
 
     q, scale, rejected = as_array(start), np.full((40, 1), 0.2), 0
-    for _ in range(3):
+    for _ in range(4):
         (error, lengths), jacobian = error_at(q), reference.jacobian(q)
         before = lengths.sum(1, keepdims=True)
-        damping = (1e-6 + scale * np.minimum(before, 0.3) * lengths) / [1, weight**2]
+        damping = scale * np.minimum(before, 0.3) * lengths / [1, weight**2] + [1e-6, 1e-6 / 0.09]
         mobile = (jacobian / weights).transpose(0, 2, 1)
         system = jacobian @ mobile + np.eye(6) * damping.repeat(3, axis=1)[:, None]
         tried = q + (mobile @ np.linalg.solve(system, error))[..., 0]
         gains = error_at(tried)[1].sum(1, keepdims=True) < before
-        q, scale = np.where(gains, tried, q), scale * np.where(gains, 0.5, 8)
+        after_loss = np.maximum(8 * scale, 0.33 * weight / np.minimum(before, 0.3))
+        q, scale = np.where(gains, tried, q), np.where(gains, 0.5 * scale, after_loss)
         rejected += (~gains).sum()
     assert rejected > 0
     assert np.abs(as_array(ours.step(start, delta)) - q).max() < 1e-8
@@ -114,6 +113,7 @@ def test_a_row_that_is_short_of_its_goal_goes_on_after_its_active_set_changes(pa
     controller.reach(robots.anywhere(panda, 120), torch.tensor([2.0, 0, 0.3, 0, 1, 0, 0]))
     for before, after in iterations:
         changed = (before.active_set != after.active_set).any(0) & before.active
+        changed &= ~after.gives_way.any(0) & (before.restart == 0)
         assert after.active[changed].all()
 
 
@@ -146,31 +146,6 @@ def test_rows_that_a_gpu_keeps_in_the_loop_get_finite_gradients(panda, monkeypat
     assert torch.autograd.grad(targets.sum(), delta)[0].isfinite().all()
 
 
-def search_with(**values):
-    return Search(**{**dict.fromkeys(Search._fields), **values})
-
-
-def column(*numbers):
-    return torch.tensor(numbers, dtype=torch.float64)[:, None]
-
-
-@pytest.mark.parametrize(
-    ("room", "limit", "expected"),
-    [(0.1, 9.0, 0.1), (1e-6, 9.0, 0.4), (0.1, 0.1, 0.4)],
-    ids=["the step bound shortens it", "but not to nothing", "and a limit does not"],
-)
-def test_a_step_that_passes_a_bound(room, limit, expected):
-    at = search_with(q=column(0, 0), last_candidate=column(0, 0), active_set=column(0, 0) > 0)
-    limits, box = (Bounds(column(-9, -9), column(upper, 9)) for upper in (limit, room))
-    fixed = Invariants(
-        Problem(limits, limits, None, (), None), box, *[None] * (len(Invariants._fields) - 2)
-    )
-    change, clamped = column(0.4, 0.4), column(room, 0.4)
-    candidate, on_bound = search.bounded_step(XP, at, fixed, change, clamped, change != clamped)
-    assert torch.allclose(candidate, column(room, expected))
-    assert on_bound[:, 0].tolist() == [True, False]
-
-
 @pytest.mark.parametrize(
     ("metres", "settings", "most"),
     [(3e-4, {}, 0.006), (0.01, {}, 0.009), (0.01, {"max_iterations": 5}, 0.22)],
@@ -179,8 +154,12 @@ def test_outstretched_arms_come_back_in_one_call(panda, outstretched, metres, se
     assert called_back(panda, outstretched, metres, **settings)[0] < most
 
 
-def test_a_row_within_a_tenth_of_a_millimetre_does_not_restart(panda, outstretched):
-    assert called_back(panda, outstretched, 8e-5)[1].mean() < 0.015
+def test_a_row_within_a_tenth_of_a_millimetre_does_not_restart(panda, outstretched, iterations):
+    for metres, restarts in [(8e-5, False), (3e-4, True)]:
+        controller, (q, way) = Controller(panda, "torch"), (x[:120] for x in outstretched)
+        iterations.clear()
+        controller.step(q, torch.cat([-metres * way, 0 * way], dim=1))
+        assert bool(iterations[-1][1].restart.any()) == restarts
 
 
 def test_a_pushed_arm_stays_put(panda, outstretched):
@@ -198,8 +177,9 @@ def test_a_restart_is_bounded_starts_afresh_and_spares_heavy_joints(
     controller.step(q, torch.cat([3 * way, 0 * way], dim=1))
     offsets = []
     for before, after in iterations[1:]:
-        offsets.append((after.q - before.q)[:, before.restarting].abs())
-        assert (before.damping_scale[before.restarting] == 0.2).all()
+        restarting = (before.restart == before.iterations).expand(100)
+        offsets.append((after.q - before.q)[:, restarting].abs())
+        assert (before.damping_scale.expand(100)[restarting] == 0.2).all()
     largest = torch.cat(offsets, dim=1).amax(dim=1)
     assert 0.4 < largest.max() < 0.8001 and largest[1] < 0.0801
 
@@ -215,27 +195,39 @@ def test_an_elbow_that_is_straight_in_the_middle_of_its_range_bends(tmp_path):
     assert controller.solve(torch.zeros(2), torch.tensor([1.15, 0, 0, 1, 0, 0, 0])).converged
 
 
-def cost_of_a_second_answer(moved_rad, first_answers_distance):
-    limits, error, zero = Bounds(column(-9), column(9)), column(0, 0, 0, 0, 0, 0), column(0)[0]
-    problem = Problem(limits, limits, middle_of(XP, limits), (None,), column(1, 0.3))
-    prices = Prices(zero, zero, zero, None, zero, column(14, 3), column(10)[0])
-    given = {"problem": problem, "prices": prices, "first_q": column(0)}
-    given.update(first_error=error, first_distance=zero)
-    fixed = Invariants(**{**dict.fromkeys(Invariants._fields), **given})
-    at = search_with(q=column(moved_rad), error=error, distance=zero, restarted=XP.flags(True))
-    move = motion_cost._move_to(XP, at, fixed)
-    return float(motion_cost._cost(XP, at, fixed, move, column(first_answers_distance)[0]))
-
-
-def test_a_second_answer_must_gain_for_how_far_it_moves_but_half_is_enough():
-    assert cost_of_a_second_answer(0, 1) == pytest.approx(1e-5)
-    assert cost_of_a_second_answer(1, 1) == pytest.approx(4.01e-3)
-    assert cost_of_a_second_answer(1, 1e-3) == pytest.approx(5e-4)
-
-
 def test_a_turn_that_can_land_does_so_however_near_it_goes_to_a_limit(panda):
     start, (lower, upper) = robots.anywhere(panda, 4000), robots.limits(panda)
     turned = start.clone()
     turned[:, 6] = (start[:, 6] + 0.3 * start[:, 6].sign()).clamp(lower[6], upper[6])
     solution = Controller(panda).solve(start, Kinematics(panda).pose(turned))
     assert (~landed(solution.position_error, solution.rotation_error)).sum() < 20
+
+
+def test_exploring_rows_decide_quickly(panda, iterations):
+    """Goals out of reach are a fifth of these, and a GPU's warp waits for its slowest row."""
+    fused, counted, q = Controller(panda), Controller(panda, "torch"), robots.near_rest(256)
+    slowest = []
+    for step in range(50):
+        delta = robots.full_size_deltas(256) * 1.3
+        if step >= 40:
+            iterations.clear()
+            counted.step(q, delta)
+            each = sum(before.active.expand(256).int() for before, _ in iterations)
+            slowest.append(each.view(-1, 32).amax(1).float().mean())
+        q = q + 0.4 * (fused.step(q, delta) - q)
+    assert sum(slowest) / 10 < 9.5
+
+
+def test_an_arm_with_several_joints_on_the_step_bound_still_sets_off_for_a_far_goal(panda):
+    q = torch.tensor(
+        [
+            [0.2089, -0.6098, 0.6026, -0.5815, 1.3995, 0.3354, 2.8973],
+            [2.8973, 1.7628, -0.4529, -1.0151, 0.9561, 2.5878, 2.8973],
+            [-2.3120, 0.3135, -1.1996, -0.5056, 0.4752, 0.6792, -2.3282],
+        ]
+    )
+    hand = Kinematics(panda)
+    home, start = hand.pose(robots.PANDA_REST), hand.pose(q)
+    solution = Controller(panda).solve(q, home)
+    assert ((start - home)[:, :3].norm(dim=1) - solution.position_error).min() > 0.1
+    assert solution.rotation_error.max() < 0.1

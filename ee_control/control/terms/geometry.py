@@ -127,13 +127,12 @@ class LinkFrames(Term):
         places[list(self.varying)] = size + np.arange(len(self.varying))
         nominal = xp.constant(as_tuples(snapped(self._nominal, xp.eps)))
         entries = xp.take(xp.concat([nominal, row.values[self.name]]), tuple(places.tolist()))
-        frames, variants, lengths_m = xp.reshape(entries, (size // 16, 4, 4)), [], []
+        frames, variants = xp.reshape(entries, (size // 16, 4, 4)), []
         for variant, model, branch in zip(problem.variants, row.models, self.arm.chain._branches):
             count = len(branch.segments) + 1
             variants.append(variant._replace(links=model.with_frames(frames[:count])))
-            lengths_m.append(xp.sum(xp.soft_norm(frames[1:count, :3, 3], axis=1)))
             frames = frames[count:]
-        return problem._replace(variants=tuple(variants), length_m=xp.smallest(xp.stack(lengths_m)))
+        return problem._replace(variants=tuple(variants))
 
 
 def _frames(robot: Chain, like: Chain) -> Floats:

@@ -32,7 +32,6 @@ _REACHED = (1e-3, 1e-2)
 # How far a rate-limited target may lead. Two of ManiSkill's full actions take up the first. The
 # second stays well short of a half turn, at which the shortest way to the goal would flip.
 _MAX_LEAD = (0.2, 1.0)
-_LEAST_TURN_M = 1e-6  # Above rounding.
 
 # Inertia and force limits also make a free hand trail. So a contact begins where it trails by this
 # many times the lag that its speed along the axis explains, and by about that of its whole speed,
@@ -101,7 +100,12 @@ class AntiWindup(Term):
         miss, kept = task.unweighted(miss), []
         misses = zip(pieces(miss, len(tips)), pieces(task.lengths(miss), len(tips)))
         for goal, tip, each in zip(goals, tips, misses):
-            goal = _pulled_back(xp, goal, tip.last_goal, *each, may_lead, problem.part_weights[1])
+            # A turn that the hand has not followed must not walk the target away.
+            pulled = _pulled_back(xp, goal, *each, may_lead)
+            undoes = problem.mostly_turns & xp.any(xp.not_equal(pulled.position, goal.position))
+            goal = pulled._replace(
+                position=xp.where(undoes, tip.last_goal.position, pulled.position)
+            )
             # The pose that the joints reach need not be one that is allowed as a goal.
             goal = bounded(goal, tip.pose)
             turn = (tip.last_goal if self.keeps_orientation else goal).quaternion
@@ -116,15 +120,7 @@ def _is_step_bound(xp: Arrays, problem: Problem, q: Array, box: Bounds) -> Array
     return xp.any(below | (xp.less_equal(box.upper, q) & xp.less(box.upper, upper)))
 
 
-def _pulled_back(
-    xp: Arrays,
-    goal: Pose,
-    last_goal: Pose,
-    error: Array,
-    lengths: Array,
-    may_lead: Array,
-    rotation_weight: Array,
-) -> Pose:
+def _pulled_back(xp: Arrays, goal: Pose, error: Array, lengths: Array, may_lead: Array) -> Pose:
     """``error`` is the ``(6,)`` twist from the pose that the joint targets reach to ``goal``, and
     ``lengths`` has those of its two halves."""
     allowed = xp.where(may_lead, xp.constant(_MAX_LEAD), 0.0)
@@ -133,24 +129,9 @@ def _pulled_back(
     def shortened() -> tuple[Array, ...]:
         share = allowed / lengths - 1.0
         back = rotations.from_rotation_vector(xp, share[1] * error[3:])
-        quaternion = xp.where(
-            too_far[1], rotations.multiply(xp, back, goal.quaternion), goal.quaternion
-        )
-
-        # The solver gives up position to turn the hand further. Resetting the target to that pose
-        # would walk it away, so the turn is taken back instead, and no more than the step's move.
-        translation, turn = move_between(xp, last_goal, goal)
-        metres, radians = (
-            xp.soft_norm(translation),
-            2.0 * rotations.to_vector_and_half_angle(xp, turn)[1],
-        )
-        is_from_turn = too_far[0] & xp.less(metres + _REACHED[0], lengths[0])
-        is_from_turn = is_from_turn & xp.less(metres + _LEAST_TURN_M, rotation_weight * radians)
-        undoes_turn = is_from_turn & xp.less(lengths[1], radians + _REACHED[1])
-        of_position = xp.where(is_from_turn, (xp.eps - metres) / lengths[0], share[0])
         return (
-            xp.where(too_far[0], goal.position + of_position * error[:3], goal.position),
-            xp.where(undoes_turn, last_goal.quaternion, quaternion),
+            xp.where(too_far[0], goal.position + share[0] * error[:3], goal.position),
+            xp.where(too_far[1], rotations.multiply(xp, back, goal.quaternion), goal.quaternion),
         )
 
     return Pose(*xp.only_if(too_far, shortened, lambda: goal))

@@ -40,19 +40,16 @@ class RotationWeight(Term):
     stage = Stage.SOLVE
     param = Numeric(
         "rotation_weight",
-        "The metres of position error that a radian of rotation error is worth: by default 0.3, "
-        "or 0.01 with fewer than six joints for each tip.",
+        "The metres of position error that a radian of rotation error is worth. By default there "
+        "is no such trade: one part of a command gives way, and the other is met.",
         Use.IK | Use.HARMLESS_TO_TORQUES,
         example=WEIGHT_FOR_WHOLE_POSES,
         valid=POSITIVE,
     )
 
-    def values(self, spec: Spec) -> Mapping[Numeric, Any]:
-        return {self.param: spec[self.param.name] or self.arm.usual_rotation_weight}
-
     def set_up(self, row: Row, problem: Problem) -> Problem:
         weights = [row.xp.constant(1.0), row[self.param]] * self.arm.tips
-        return problem._replace(part_weights=row.xp.stack(weights))
+        return problem._replace(part_weights=row.xp.stack(weights), fixed_weight=row[self.param])
 
 
 class _NotAllZero(PerTip):
