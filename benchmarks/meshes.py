@@ -1,5 +1,6 @@
 """Distances on a robot's real meshes from Pinocchio and Coal, sharing no code with the product."""
 
+from functools import lru_cache
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -36,7 +37,7 @@ class MeshChecker:
         objects = geometry.geometryObjects
         for item in objects:
             if isinstance(item.geometry, coal.BVHModelBase):
-                item.geometry = _convex_hull(item.geometry)
+                item.geometry = _convex_hull(np.asarray(item.geometry.vertices()))
         self._shapes = [item.geometry for item in objects]
         self._links = [model.frames[item.parentFrame].name for item in objects]
 
@@ -116,9 +117,8 @@ def _coupling(path, model, chain, other_joints):
     return coupling, offset
 
 
-def _convex_hull(mesh):
+def _convex_hull(vertices):
     """By SciPy, as Coal can be built without Qhull."""
-    vertices = np.asarray(mesh.vertices())
     hull = ConvexHull(vertices)
     points, triangles = _Points(), coal.StdVec_Triangle()
     points.extend(list(vertices[hull.vertices]))
@@ -127,6 +127,7 @@ def _convex_hull(mesh):
     return coal.Convex(points, triangles)
 
 
+@lru_cache(maxsize=256)
 def _obstacle(obstacle):
     """Coal's shape, and its pose in the base frame."""
     kind = type(obstacle).__name__
@@ -147,7 +148,19 @@ def _obstacle(obstacle):
         length, z = float(np.linalg.norm(axis)), np.array([0.0, 0.0, 1.0])
         turn = pin.Quaternion.FromTwoVectors(z, axis if length else z).matrix()
         return coal.Capsule(float(field("radius")), length), pin.SE3(turn, middle)
-    raise TypeError(f"{kind} is not a Plane, Box, Sphere or Capsule.")
+    pose = pin.Quaternion(*field("quaternion").tolist()).normalized().matrix(), field("position")
+    if kind == "Cylinder":
+        return coal.Cylinder(float(field("radius")), 2 * float(field("half_length"))), pin.SE3(
+            *pose
+        )
+    if obstacle.faces is None:
+        return _convex_hull(field("vertices")), pin.SE3(*pose)
+    mesh = coal.BVHModelOBBRSS()
+    mesh.beginModel(len(obstacle.faces), len(obstacle.vertices))
+    for corners in field("vertices")[obstacle.faces]:
+        mesh.addTriangle(*corners)
+    mesh.endModel()
+    return mesh, pin.SE3(*pose)
 
 
 def _transform(pose):

@@ -4,7 +4,7 @@ The names in ``__all__`` here and in ``ee_control.maniskill`` are the public API
 """
 
 from ee_control.action_controller import ActionController
-from ee_control.control.collision.shapes import Box, Capsule, Plane, Sphere
+from ee_control.control.collision.shapes import Box, Capsule, Cylinder, Mesh, Plane, Sphere
 from ee_control.controller import Controller, Solution
 from ee_control.dynamics import Dynamics
 from ee_control.errors import EEControlError, FallbackWarning
@@ -20,11 +20,13 @@ __all__ = [
     "Capsule",
     "Chain",
     "Controller",
+    "Cylinder",
     "Dynamics",
     "EEControlError",
     "FallbackWarning",
     "ImpedanceController",
     "Kinematics",
+    "Mesh",
     "PerEnv",
     "Plane",
     "Solution",

@@ -53,7 +53,8 @@ class ActionController(StatefulController):
             position mode turns by the negative of its Euler angles, as ManiSkill does.
         drive_lag: For a target mode, the seconds by which a moving joint trails its target:
             damping over stiffness, by default 0.1. A hand that trails much more counts as blocked.
-        gravity, locked_joints: For a torque mode, as for ``ImpedanceController``.
+        gravity: For a torque mode, as for ``ImpedanceController``.
+        locked_joints: Positions by name for joints off the chain, for torques and collisions.
         settings: See docs/settings.md. ``control_period`` is the seconds between two calls of
             ``step``: by default 0.05, or 0.01 in a torque mode.
 
@@ -87,7 +88,6 @@ class ActionController(StatefulController):
             "max_rotation": not (usual.use_delta and usual.rotates) and max_rotation is not None,
             "drive_lag": not usual.use_target and drive_lag is not None,
             "gravity": not is_torque and gravity is not None,
-            "locked_joints": not is_torque and locked_joints is not None,
         }
         for name in (name for name, is_unused in unused.items() if is_unused):
             raise InputError(f"The mode {mode!r} has no use for {name}. Leave it out.")
@@ -100,7 +100,9 @@ class ActionController(StatefulController):
         who = f"The mode {mode!r}"
         if usual.preset is None:
             lag_s = _number("drive_lag", drive_lag, _DRIVE_LAG_S, NOT_NEGATIVE)
-            spec = _position_spec(chain, own, who, lag_s, settings)
+            spec = _position_spec(
+                chain, own, who, lag_s, {**settings, "locked_joints": locked_joints}
+            )
         else:
             robot = LoadedRobot.to_drive(chain, locked_joints)
             weight = GRAVITY.checked(EARTH_GRAVITY if gravity is None else gravity)

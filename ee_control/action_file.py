@@ -23,8 +23,10 @@ from ee_control.control.terms.collisions import as_json
 from ee_control.errors import InputError
 from ee_control.program.arrays import as_tuples
 from ee_control.program.per_env import PerEnv
+from ee_control.robot import tree
 from ee_control.robot.chain import Branch, Chain, Segment
 from ee_control.robot.collision import model as collision
+from ee_control.robot.collision.pairs import Pair
 from ee_control.robot.inertia import multibody
 from ee_control.tensors import Placement
 
@@ -47,7 +49,7 @@ def dumps(spec: Spec) -> str:
             "branches": chain._branches,
         },
         "given": spec.given,
-        "collision_model": spec.collision_model,
+        "collision_model": spec.collision_model and vars(spec.collision_model),
         "skeleton": spec.skeleton,
     }
     lines = (f"{json.dumps(k)}: {json.dumps(_plain(x), allow_nan=False)}" for k, x in whole.items())
@@ -143,13 +145,17 @@ def _chain(entry: dict[str, Any]) -> Chain:
 
 
 def _collision_model(entry: dict[str, Any]) -> Any:
-    return _record(
-        collision.CollisionModel,
-        entry,
-        bodies=_each(collision.Body, parent=int, joint=_segment),
-        capsules=_each(collision.LinkCapsule, link=str, body=int),
-        pairs=_each(collision.Pair, first=int, second=int),
-        link_pairs=lambda pairs: tuple(map(tuple, pairs)),
+    shapes = _each(tree.Shape, points=lambda x: np.array(x, np.float64), radius_m=float)
+    return collision.CollisionModel(
+        _each(collision.Body, parent=int, joint=_segment)(entry["bodies"]),
+        _each(
+            collision.Link,
+            name=str,
+            body=int,
+            shapes=lambda x: tuple(s.checked() for s in shapes(x)),
+        )(entry["links"]),
+        tuple((int(body), np.array(pose, np.float64)) for body, pose in entry["tips"]),
+        _each(Pair, first=int, second=int)(entry["pairs"]),
     )
 
 

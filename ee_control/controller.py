@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, cast
@@ -18,7 +19,8 @@ from ee_control.control.problem import Arm
 from ee_control.control.settings import settings_for
 from ee_control.control.step import StepProgram
 from ee_control.control.term import Spec
-from ee_control.control.terms.collisions import model_from_file
+from ee_control.control.terms.collisions import WORLD, model_from_file
+from ee_control.program.fields import Numbers
 from ee_control.robot.chain import Chain
 from ee_control.tensors import Argument, Call, Placement, joints_argument, per_env_arguments
 
@@ -48,17 +50,35 @@ class Solution:
     """Metres from the robot at ``q`` to the nearest obstacle or link of its own; NaN in an invalid
     row. None without the settings ``obstacles`` and ``self_collision``."""
 
+    @property
+    def nearest_pair(self) -> Any:
+        """The names of those two, as a tuple in nested lists of the batch's shape: an obstacle or
+        a link, and then a link. None where ``clearance`` is not finite, or is None."""
+        if self.clearance is None or (nearest := vars(self).get("_nearest")) is None:
+            return None
+        names, numbers = nearest
+
+        def named(distance_m: Any, pair: Any) -> Any:
+            if isinstance(distance_m, list):
+                return list(map(named, distance_m, pair))
+            return tuple(names[int(x)] for x in pair) if math.isfinite(distance_m) else None
+
+        return named(self.clearance.tolist(), numbers.tolist())
+
 
 @dataclass(frozen=True, eq=False)
 class SolutionWithClearance(Solution):
     clearance: Tensor | None = None
 
 
-def solution_from(outputs: Outputs) -> Solution:
+def solution_from(outputs: Outputs, values: Numbers) -> Solution:
+    """``values`` are those of the program that gave ``outputs``."""
     usual = {name: outputs[name] for name in _DIAGNOSTICS}
     if (clearance := outputs.get("clearance")) is None:
         return Solution(outputs["q_target"], **usual)
-    return SolutionWithClearance(outputs["q_target"], **usual, clearance=clearance)
+    solution = SolutionWithClearance(outputs["q_target"], **usual, clearance=clearance)
+    object.__setattr__(solution, "_nearest", (values[WORLD].names, outputs["nearest"]))
+    return solution
 
 
 _DIAGNOSTICS = ("position_error", "rotation_error", "converged", "at_limit", "invalid")
@@ -143,7 +163,7 @@ class Controller:
 
     def solve(self, q: Tensor, pose: Tensor) -> Solution:
         """``reach`` for ``(..., N)`` joints and a ``(..., 7)`` pose, with diagnostics by row."""
-        return solution_from(self._solve.run(q, pose))
+        return solution_from(self._solve.run(q, pose), self._solve.values)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A loaded kernel cannot be pickled, and the other side may have another processor.

@@ -129,11 +129,11 @@ def _solver(spec: Spec, backend: str, placement: Placement) -> _Solve:
     call = Call(compiled, program, values, placement, joints_argument(spec.arm.chain), pose)
 
     def solve(q: Tensor, pose: Tensor) -> Solution:
-        found = solution_from(call.run(q, pose))
-        if found.clearance is None:
-            return found
-        is_clear = found.clearance >= spec["collision_margin"]
-        return replace(found, converged=found.converged & is_clear)
+        found = dict(call.run(q, pose))
+        if "clearance" in found:
+            is_clear = found["clearance"] >= spec["collision_margin"]
+            found["converged"] = found["converged"] & is_clear
+        return solution_from(found, values)
 
     return solve
 

@@ -13,6 +13,7 @@ from torch import Tensor
 from ee_control.backends import eager
 from ee_control.backends.base import Compiled, Outputs, working_eps
 from ee_control.backends.chooser import choose
+from ee_control.backends.tables import gathering
 from ee_control.control.presets import TorquePreset
 from ee_control.control.step import StepProgram, ToolPoseProgram
 from ee_control.control.term import GOAL, Spec, State
@@ -112,6 +113,7 @@ class StatefulController:
         assert isinstance(step, StepProgram)
         program = ToolPoseProgram(step)
         compiled = eager.compile_program(program, placement.device, placement.dtype)
+        compiled = gathering(program, compiled)
         return Call(compiled, program, self.values, placement, joints_argument(step.arm.chain))
 
 

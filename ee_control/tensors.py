@@ -128,10 +128,15 @@ def joints_argument(chain: Chain) -> Argument:
 def per_env_arguments(program: Program, values: Numbers) -> list[tuple[Argument, Tensor]]:
     """The tensors among ``values``, in the order that the kernel takes them. One that is not a
     ``PerEnv``'s has no axis for the rows."""
-    each: Any = ((x, values[x.name]) for x in from_source(program.inputs, "per_env"))
+    each: list[tuple[str, tuple[int, ...], Any]] = []
+    for name, shape, _, kind in from_source(program.inputs, "per_env"):
+        if kind == "table":
+            each += [(own, x.tensor.shape[1:], x) for own, x in values[name].parts.items()]
+        else:
+            each.append((name, shape, values[name]))
     return [
-        (Argument(f"{x.name}'s PerEnv", x.shape, "the setting's"), getattr(value, "tensor", value))
-        for x, value in each
+        (Argument(f"{name}'s PerEnv", tuple(shape), "the setting's"), getattr(x, "tensor", x))
+        for name, shape, x in each
     ]
 
 

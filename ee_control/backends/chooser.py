@@ -15,6 +15,7 @@ from ee_control.backends.gradients import by_recomputing, with_implicit_gradient
 from ee_control.backends.peers import fast_kinematics, pytorch_kinematics
 from ee_control.backends.probe import probe
 from ee_control.backends.supervision import side_by_side
+from ee_control.backends.tables import gathering
 from ee_control.control.step import StepProgram
 from ee_control.errors import BackendError, FallbackWarning, InputError, unknown_choice
 from ee_control.program.fields import Program
@@ -77,7 +78,7 @@ def choose(
             else:
                 linear = by_recomputing(compiled[search.linear_part])
             compiled[search] = with_implicit_gradient(search, compiled[search], linear)
-        return name, [compiled[program] for program in programs]
+        return name, [gathering(program, compiled[program]) for program in programs]
     raise BackendError("\n".join(passed_over)) from cause
 
 

@@ -27,6 +27,7 @@ from ee_control.program.fields import Numbers, Program, RowFunction, arguments_o
 # Beyond this, the intermediate arrays leave a processor's cache, and take gigabytes.
 _MOST_CPU_ROWS = 8192
 _MOST_NUMPY_ROWS = 256
+_AS_GIVEN = ("count", "table")
 
 
 def reasons_not_to_run(device: torch.device, dtype: torch.dtype) -> list[str]:
@@ -51,14 +52,16 @@ def compile_program(
     def bind(uniforms: Numbers, buffers: JointBuffers | None = None) -> Kernel:
         function = built()
         shared = {
-            name: uniforms[name] if kind == "count" else xp.constant(np.array(uniforms[name]))
+            name: uniforms[name] if kind in _AS_GIVEN else xp.constant(np.array(uniforms[name]))
             for name, _, _, kind in uniforms_of(program)
         }
 
         @cache
         def for_numpy() -> dict[str, Any]:
             each = ((x, uniforms[x.name]) for x in uniforms_of(program))
-            return {x.name: v if x.kind == "count" else host.constant(np.array(v)) for x, v in each}
+            return {
+                x.name: v if x.kind in _AS_GIVEN else host.constant(np.array(v)) for x, v in each
+            }
 
         def in_numpy(inputs: Sequence[Tensor]) -> Outputs:
             each = (x.detach().to(working).movedim(0, -1).numpy().copy() for x in inputs)

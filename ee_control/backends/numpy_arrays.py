@@ -6,12 +6,13 @@ There the ``torch`` backend's time is all in calling its operations, and NumPy's
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import partial
 from typing import Any, Callable
 
 import numpy as np
 
-from ee_control.program.arrays import Array, Invariants, Results, Search, State
+from ee_control.backends import contacts, tables
+from ee_control.program.arrays import Array, Invariants, Results, State
+from ee_control.program.tables import World
 
 _NEXT = np.array([1, 2, 0])
 
@@ -109,16 +110,14 @@ class NumpyArrays:
         x, index = _same_batch([x, np.clip(index.astype(np.intp), 0, len(x) - 1)])
         return np.moveaxis(x[index, ..., np.arange(len(index))], 0, -1)
 
-    def argmax(self, searches: Sequence[Search], least: Array) -> Results:
-        scores, rows = [least[None]], [(0,) * len(searches[0][0][0])]
-        for table, score in searches:
-            scores.append(score(partial(self._look_up, tuple(zip(*table)))))
-            rows += table
-        each = self.concat(scores)
-        return each.max(0), np.array(rows, self._dtype)[each.argmax(0)].T
+    def has_bad_numbers(self, world: World, numbers: Array) -> Array:
+        return tables.in_numpy(contacts.has_bad_numbers, world, numbers)[0] > 0
 
-    def _look_up(self, columns: Sequence[tuple[int, ...]], x: Array, column: int) -> Array:
-        return self.take(x, columns[column])
+    def nearest(self, world: World, *arrays: Array) -> Array:
+        return tables.in_numpy(contacts.nearest, world, *arrays).astype(self._dtype)
+
+    def contact(self, world: World, *arrays: Array) -> Array:
+        return tables.in_numpy(contacts.contact, world, *arrays).astype(self._dtype)
 
     def iterate(
         self,

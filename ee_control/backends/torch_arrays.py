@@ -9,25 +9,25 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import cache, lru_cache, partial
+from functools import cache
 from typing import Any, Callable
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from ee_control.backends import contacts, tables
 from ee_control.backends.runtime import is_transformed, outside_transforms
 from ee_control.program.arrays import (
     Array,
     CapturedValue,
     Invariants,
     Results,
-    Search,
     State,
-    Table,
     arrays_in,
     map_arrays,
 )
+from ee_control.program.tables import Header, World
 
 
 class AsyncStopFlag:
@@ -101,7 +101,6 @@ def eliminated(system: Tensor, least_pivots: Tensor) -> Tensor:
 # Below this, an operation costs the same however many rows it has.
 _FEW_ROWS = 128
 _MANY_ROWS = 1024  # From here on, ``torch_in_place`` is quicker.
-_TABLE_ROWS_AT_ONCE = 128  # Bounds the memory that scoring them takes.
 _checks_loops = ContextVar("checks_loops", default=False)
 is_checking_loops = _checks_loops.get
 
@@ -281,17 +280,16 @@ class TorchArrays:
         x, index = _same_batch([x, index.detach().clamp(max=len(x) - 1).long()])
         return x.gather(0, index.expand(1, *x.shape[1:]))[0]
 
-    def argmax(self, searches: Sequence[Search], least: Tensor) -> Results:
-        scores = [least[None]]
-        with torch.no_grad():
-            for table, score in searches:
-                scores += [score(partial(self._look_up, part)) for part in _columns_in_parts(table)]
-        best, place = self.concat(scores).detach().max(0)
-        rows = _all_rows(tuple(table for table, _ in searches))
-        return best, self.constant(rows)[..., 0][place].movedim(0, -1)
+    def has_bad_numbers(self, world: World, numbers: Tensor) -> Tensor:
+        if not world.table[Header.CHECK_COUNT]:
+            return self.flags(False)
+        return tables.in_torch(contacts.has_bad_numbers, world, numbers)[0] > 0
 
-    def _look_up(self, columns: Table, x: Tensor, column: int) -> Tensor:
-        return self.take(x, columns[column])
+    def nearest(self, world: World, *arrays: Tensor) -> Tensor:
+        return tables.in_torch(contacts.nearest, world, *arrays)
+
+    def contact(self, world: World, *arrays: Tensor) -> Tensor:
+        return tables.in_torch(contacts.contact, world, *arrays)
 
     def iterate(
         self,
@@ -374,18 +372,6 @@ def _only_rows(rows: Any, nested: Invariants) -> Invariants:
 def arrays_on(device: torch.device, dtype: torch.dtype) -> TorchArrays:
     """Shared, so that the chooser's trial run uploads the constants for every later call."""
     return TorchArrays(device, dtype)
-
-
-@lru_cache(maxsize=64)
-def _columns_in_parts(table: Table) -> list[Table]:
-    starts = range(0, len(table), _TABLE_ROWS_AT_ONCE)
-    return [tuple(zip(*table[start : start + _TABLE_ROWS_AT_ONCE])) for start in starts]
-
-
-@lru_cache(maxsize=64)
-def _all_rows(tables: tuple[Table, ...]) -> Table:
-    """After one of zeros."""
-    return sum(tables, ((0,) * len(tables[0][0]),))
 
 
 @cache

@@ -135,7 +135,7 @@ def _add_convert(commands: Any) -> None:
 
 def _add_shapes(commands: Any) -> None:
     add = commands.add_parser(
-        "shapes", help="draw the capsules that collision avoidance fits to a robot"
+        "shapes", help="draw and list the shapes that collision avoidance gives a robot"
     ).add_argument
     add("robot", type=Path, help="a URDF file, or an MJCF file that ends in .xml or .mjcf")
     add("tip", nargs="+", help="the tip link, or several")

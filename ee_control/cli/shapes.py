@@ -1,7 +1,4 @@
-"""``ee-control shapes``: draw the fitted capsules over a robot's collision geometry.
-
-Views are orthographic, so a capsule's outline is exact, and its slack can be read off the axes.
-"""
+"""``ee-control shapes``: draw and list the shapes that collision avoidance gives a robot."""
 
 from __future__ import annotations
 
@@ -16,12 +13,7 @@ from ee_control.cli.pictures import check_can_save
 from ee_control.errors import InputError
 from ee_control.robot.bodies import BASE, body_poses
 from ee_control.robot.chain import Chain
-from ee_control.robot.collision.model import (
-    CollisionModel,
-    collision_model,
-    read_description,
-    robot_to_fit,
-)
+from ee_control.robot.collision.model import CollisionModel, collision_model
 from ee_control.robot.tree import Floats, Shape
 
 _VIEWS = ((0, 2), (1, 2), (0, 1))
@@ -36,17 +28,11 @@ def run_shapes(
     read = Chain.from_mjcf if robot.suffix.lower() in (".xml", ".mjcf") else Chain.from_urdf
     chain = read(robot, tips, base)
     joints = _joint_positions(chain, q)
-    description = read_description(chain)
-    model = collision_model(chain, description=description)
+    model = collision_model(chain)
     poses = body_poses(model.bodies, joints[None])[:, 0]
-    pieces = robot_to_fit(chain, description=description).pieces
-    real = [(piece.body, piece.shape.moved(poses[piece.body])) for piece in pieces]
-    fitted = [
-        (body, Shape(np.array([start, end]), radius_m).moved(poses[body]))
-        for _, body, start, end, radius_m in model.capsules
-    ]
-    summary = f"{len(model.capsules)} capsules, {len(model.pairs)} pairs for self-collision"
-    _figure(real, fitted, f"{robot.name}: {summary}").savefig(output, dpi=110)
+    shapes = [(x.body, shape.moved(poses[x.body])) for x in model.links for shape in x.shapes]
+    summary = f"{len(shapes)} convex shapes, {len(model.pairs)} pairs of links for self-collision"
+    _figure(shapes, f"{robot.name}: {summary}").savefig(output, dpi=110)
     print(*_table(model), f"{summary}. Saved {output}", sep="\n")
 
 
@@ -63,26 +49,23 @@ def _joint_positions(chain: Chain, q: Sequence[float] | None) -> Floats:
 
 
 def _table(model: CollisionModel) -> list[str]:
-    radii_mm: dict[str, list[str]] = {}
-    for capsule in model.capsules:
-        radii_mm.setdefault(capsule.link, []).append(f"{1e3 * capsule.radius_m:.0f}")
     # Quoted, so that no name can send control characters to the terminal.
-    rows = [("link", "radii (mm)"), *((repr(k), " ".join(v)) for k, v in radii_mm.items())]
-    width = max(len(link) for link, _ in rows)
-    return [f"{link:{width}}  {radii}" for link, radii in rows]
+    rows = [("link", "vertices", "kept apart from")]
+    for name, _, shapes in model.links:
+        others = (b if a == name else a for a, b in model.link_pairs if name in (a, b))
+        counts = " ".join(str(len(shape.points)) for shape in shapes)
+        rows.append((repr(name), counts, ", ".join(map(repr, others))))
+    first, second = (max(len(row[column]) for row in rows) for column in range(2))
+    return [f"{a:{first}}  {b:{second}}  {c}".rstrip() for a, b, c in rows]
 
 
-def _figure(real: list[tuple[int, Shape]], fitted: list[tuple[int, Shape]], title: str) -> Any:
+def _figure(shapes: list[tuple[int, Shape]], title: str) -> Any:
     figure = import_module("matplotlib.figure").Figure(figsize=(18, 8), layout="constrained")
     for axes, view in zip(figure.subplots(1, len(_VIEWS)), _VIEWS):
-        for _, shape in real:
-            axes.fill(
-                *_outline(shape, view).T, facecolor="0.45", edgecolor="0.2", alpha=0.4, lw=0.5
-            )
-        for body, shape in fitted:
+        for body, shape in shapes:
             colour = "black" if body == BASE else f"C{body % 10}"
             outline = _outline(shape, view).T
-            axes.fill(*outline, facecolor=colour, alpha=0.08)
+            axes.fill(*outline, facecolor=colour, alpha=0.2)
             axes.fill(*outline, fill=False, edgecolor=colour)
         axes.set(aspect="equal", xlabel=f"{'xyz'[view[0]]} (m)", ylabel=f"{'xyz'[view[1]]} (m)")
         axes.grid(alpha=0.3)

@@ -10,12 +10,13 @@ from typing import Any, NamedTuple
 
 from ee_control.backends.chooser import check_backend_name
 from ee_control.control.settings import Settings, parse_settings
-from ee_control.control.terms.collisions import STATIC, as_json, needs_scene
+from ee_control.control.terms.collisions import STATIC, as_json, in_scene
 from ee_control.errors import InputError
 from ee_control.maniskill import release
 
 # The process environment is the one store, so that it can also be set from outside.
 VARIABLE = "EE_CONTROL_SETTINGS"
+_MOST_CHARACTERS = 130_000  # With a longer variable, Linux starts no process.
 
 
 class Defaults(NamedTuple):
@@ -47,7 +48,7 @@ def configure(backend: str = "auto", **settings: Any) -> None:
     """
     checked = _check(backend, **settings).settings
     live = dict.fromkeys(checked.per_env(), "is a PerEnv")
-    if checked["obstacles"] != STATIC and needs_scene(checked["obstacles"]):
+    if set(in_scene(checked["obstacles"])) - {STATIC}:
         live["obstacles"] = "holds an actor"
     for name, what in live.items():
         setting, value = ("obstacles", "[...]") if "obstacles" in name else (name, "PerEnv(...)")
@@ -57,7 +58,13 @@ def configure(backend: str = "auto", **settings: Any) -> None:
             f'env.unwrapped.agent.controller.controllers["arm"].configure({setting}={value}).'
         )
     plain = {name: checked[name] for name in settings}
-    os.environ[VARIABLE] = json.dumps({"backend": backend, **plain}, default=as_json)
+    text = json.dumps({"backend": backend, **plain}, default=as_json)
+    if len(text) > _MOST_CHARACTERS:
+        raise InputError(
+            f"These settings take {len(text):,} characters, but workers inherit at most "
+            f"{_MOST_CHARACTERS:,}. Give so many obstacles to the arm's own configure."
+        )
+    os.environ[VARIABLE] = text
 
 
 def defaults_for(scene: Any) -> Defaults:

@@ -21,12 +21,6 @@ Array = Any
 Results = tuple[Array, ...]
 State = TypeVar("State", bound=tuple[Any, ...])
 Invariants = TypeVar("Invariants")
-Table = tuple[tuple[int, ...], ...]
-"""Rows of indices."""
-LookUp = Callable[[Array, int], Array]
-"""From an array and a column of a table, to ``take`` by that column of some P of its rows."""
-Search = tuple[Table, Callable[[LookUp], Array]]
-"""A table, and the function that gives the ``(P,)`` scores of its rows."""
 
 
 class Arrays(Protocol):
@@ -112,13 +106,28 @@ class Arrays(Protocol):
     def pick(self, x: Array, index: Array) -> Array:
         """``x[index]`` for a whole number that may differ between rows; past the end, the last."""
 
-    def argmax(self, searches: Sequence[Search], least: Array) -> Results:
-        """The highest score in tables of one width, and the table row that has it first.
+    # The collision queries. ``world`` and ``numbers`` are the fields of ``program/tables.py``, and
+    # ``q`` has all K joints. Gradients pass only from an obstacle's vertices to ``numbers``.
 
-        A kernel loops over the tables, so its size does not grow with them. The score is ``least``
-        and the row zeros if none is higher, and NaN if any is. Neither passes a gradient: to get
-        one, ``pick`` the winner's values and score them again.
-        """
+    def has_bad_numbers(self, world: Any, numbers: Array) -> Array:
+        """A flag: whether one of the row's obstacles has a number that is not valid."""
+
+    def nearest(self, world: Any, numbers: Array, q: Array, margin_m: Array) -> Array:
+        """The ``Contact`` of the nearest pair, whose depth is minus their distance."""
+
+    def contact(
+        self,
+        world: Any,
+        numbers: Array,
+        q: Array,
+        change: Array,
+        margins: Array,
+        least_m: Array,
+        active: Array,
+    ) -> Array:
+        """The ``Contact`` of the worst pair on the way to ``q + change``, if it is deeper than
+        ``least_m`` in an active row. ``margins`` has the margin in metres, and then what is added
+        to it and the braking distance, for each metre of links between a pair."""
 
     def iterate(
         self,

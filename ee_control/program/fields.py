@@ -28,7 +28,7 @@ class Field(NamedTuple):
     shape: tuple[int, ...] = ()
     """In one row. An input has at most two axes."""
     source: Source = "row"
-    kind: Literal["real", "flag", "pose", "count"] = "real"
+    kind: Literal["real", "flag", "pose", "count", "table"] = "real"
 
     @property
     def size(self) -> int:

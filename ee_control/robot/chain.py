@@ -16,7 +16,7 @@ from ee_control.robot.bodies import DirectedEdge, ancestors, body_tree, frozen
 from ee_control.robot.bodies import Segment as Segment
 from ee_control.robot.bodies import Transform as Transform
 from ee_control.robot.mjcf import read_mjcf
-from ee_control.robot.tree import Tree
+from ee_control.robot.tree import Tree, read_file
 from ee_control.robot.urdf import read_urdf
 
 
@@ -31,6 +31,7 @@ class Branch(NamedTuple):
 class RobotFile(NamedTuple):
     kind: Literal["URDF", "MJCF"]
     absolute_path: str
+    srdf: str | None = None
 
 
 @dataclass(frozen=True)
@@ -85,17 +86,28 @@ class Chain:
 
     @classmethod
     def from_urdf(
-        cls, path: str | os.PathLike[str], tip: str | Sequence[str], base: str | None = None
+        cls,
+        path: str | os.PathLike[str],
+        tip: str | Sequence[str],
+        base: str | None = None,
+        *,
+        srdf: str | os.PathLike[str] | None = None,
     ) -> Chain:
         """Read the chain from ``base`` (any link; by default the root) to one tip or several.
 
         The file may be UTF-8, UTF-16 or Windows-1252. A missing origin is the identity, and a
         missing axis is x. Entity and ``<!ATTLIST>`` declarations are errors. Mimic joints in a row,
-        and nested elements, are limited to 256. Self-collision reads ``robot.srdf`` beside
-        ``robot.urdf`` or in ``../srdf``. The robot's own mesh package may have been renamed: it is
-        known by its ``package.xml``, or else by the file's first mesh.
+        and nested elements, are limited to 256. The robot's own mesh package may have been
+        renamed: it is known by its ``package.xml``, or else by the file's first mesh.
+
+        Self-collision skips the pairs that ``srdf`` disables. By default that file is beside the
+        URDF or in ``../srdf``, and has the URDF's file name or is for a robot of the same name.
         """
-        return replace(cut_chain(read_urdf(path), tip, base), _file=_robot_file("URDF", path))
+        chain, file = cut_chain(read_urdf(path), tip, base), _robot_file("URDF", path)
+        if srdf is not None:
+            read_file(srdf, "SRDF")  # So that a wrong path is reported now.
+            file = file._replace(srdf=_robot_file("URDF", srdf).absolute_path)
+        return replace(chain, _file=file)
 
     @classmethod
     def from_mjcf(
@@ -124,7 +136,8 @@ def source_tree(chain: Chain, wanted: str) -> Tree:
             f"This chain does not know its file, which has the {wanted}. "
             "Read it again with Chain.from_urdf or Chain.from_mjcf."
         )
-    return (read_mjcf if chain._file.kind == "MJCF" else read_urdf)(chain._file.absolute_path)
+    kind, path, srdf = chain._file
+    return read_mjcf(path) if kind == "MJCF" else read_urdf(path, srdf)
 
 
 def cut_chain(tree: Tree, tip: str | Sequence[str], base: str | None) -> Chain:

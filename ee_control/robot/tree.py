@@ -80,10 +80,12 @@ class Shape(NamedTuple):
         return cls(np.outer((-half_length_m, half_length_m), np.eye(3)[axis]), float(radius_m))
 
     @classmethod
-    def cylinder(cls, radius_m: float, half_length_m: float, axis: int = 2) -> Shape:
+    def cylinder(
+        cls, radius_m: float, half_length_m: float, axis: int = 2, sides: int = _CYLINDER_SIDES
+    ) -> Shape:
         """A prism that contains the cylinder."""
-        angles = np.arange(_CYLINDER_SIDES) * 2 * np.pi / _CYLINDER_SIDES
-        ring = np.c_[np.cos(angles), np.sin(angles)] * radius_m / np.cos(np.pi / _CYLINDER_SIDES)
+        angles = np.arange(sides) * 2 * np.pi / sides
+        ring = np.c_[np.cos(angles), np.sin(angles)] * radius_m / np.cos(np.pi / sides)
         ends = [np.c_[ring, np.full(len(ring), z)] for z in (-half_length_m, half_length_m)]
         return cls(np.roll(np.vstack(ends), axis - 2, axis=1))
 
@@ -240,6 +242,15 @@ def pose_matrix(position: Any, quaternion_wxyz: Any) -> Floats:
     transform[:3, :3] += 2 * (w * skew + skew @ skew)
     transform[:3, 3] = position
     return transform
+
+
+def along_z(unit: Any) -> Floats:
+    """A ``(4, 4)`` rotation whose z axis is this vector. It is exact for a coordinate axis."""
+    x = np.cross(np.eye(3)[np.abs(np.roll(unit, 1)).argmax()], unit)
+    x /= np.linalg.norm(x)
+    transform = np.eye(4)
+    transform[:3, :3] = np.column_stack([x, np.cross(unit, x), unit])
+    return transform if np.asarray(unit)[2] < 1 else np.eye(4)
 
 
 def read_file(path: str | os.PathLike[str], kind: str) -> tuple[str, str]:

@@ -6,6 +6,7 @@ import math
 import os
 import re
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
 from urllib.parse import unquote
@@ -39,7 +40,7 @@ _TENSOR_ATTRIBUTES = (("ixx", "ixy", "ixz"), ("ixy", "iyy", "iyz"), ("ixz", "iyz
 _XACRO_ADVICE = "Expand the file with xacro first."
 
 
-def read_urdf(path: str | os.PathLike[str]) -> Tree:
+def read_urdf(path: str | os.PathLike[str], srdf: str | None = None) -> Tree:
     source, text = read_file(path, "URDF")
     robot = parse_xml(source, text)
     if robot.tag != "robot":
@@ -69,7 +70,7 @@ def read_urdf(path: str | os.PathLike[str]) -> Tree:
         except ValueError as problem:
             raise RobotError(f"{source}: Joint {name!r}: {problem}") from None
 
-    geometry, masses = partial(_geometry, source, robot), partial(_masses, robot)
+    geometry, masses = partial(_geometry, source, robot, srdf), partial(_masses, robot)
     return Tree(source, links, edges, read_joint, read_geometry=geometry, read_masses=masses)
 
 
@@ -244,7 +245,7 @@ def _inertial(element: Element) -> Inertial:
     return Inertial(mass, _origin(element), np.array(tensor))
 
 
-def _geometry(source: str, robot: Element) -> Geometry:
+def _geometry(source: str, robot: Element, srdf: str | None) -> Geometry:
     require("trimesh")
     shapes: dict[str, list[Shape]] = {}
     path, links = Path(source).expanduser().absolute(), robot.findall("link")
@@ -259,7 +260,10 @@ def _geometry(source: str, robot: Element) -> Geometry:
         except ValueError as problem:
             raise RobotError(f"{source}: Link {name!r}, <collision>: {problem}") from None
     seen = (link.get("name", "") for link in links if link.find("visual") is not None)
-    return Geometry(shapes, _disabled_pairs(path, shapes), tuple(x for x in seen if not shapes[x]))
+    srdfs = [Path(srdf)] if srdf else _srdfs_of(path, robot.get("name", ""))
+    # Where several have the robot's name, a pair is skipped only if all of them agree.
+    each = [_read_srdf(x, shapes) for x in srdfs] or [frozenset()]
+    return Geometry(shapes, frozenset.intersection(*each), tuple(x for x in seen if not shapes[x]))
 
 
 def _shape(collision: Element, meshes: _MeshFinder) -> Shape:
@@ -292,13 +296,23 @@ def _shape(collision: Element, meshes: _MeshFinder) -> Shape:
     raise ValueError(unknown_choice("shape", element.tag, _SHAPE_TYPES))
 
 
-def _disabled_pairs(urdf: Path, links: Collection[str]) -> frozenset[frozenset[str]]:
-    """From the SRDF of the same name, beside the URDF or in ``../srdf``; none without one."""
-    name = urdf.with_suffix(".srdf").name
-    for path in (urdf.parent / name, urdf.parent.parent / "srdf" / name):
-        if path.is_file():
-            return _read_srdf(path, links)
-    return frozenset()
+def _srdfs_of(urdf: Path, name: str) -> list[Path]:
+    """Beside it or in ``../srdf``: the file named as it or its robot, or all for that robot."""
+    files = [
+        x
+        for folder in (urdf.parent, urdf.parent.parent / "srdf")
+        for x in sorted(folder.glob("*.srdf"))
+    ]
+    for stem in (urdf.stem, name):
+        for path in (x for x in files if x.stem == stem):
+            return [path]
+
+    def is_its_own(path: Path) -> bool:
+        with suppress(RobotError):  # It may be another robot's.
+            return parse_xml(*read_file(path, "SRDF")).get("name") == name
+        return False
+
+    return list(filter(is_its_own, files))
 
 
 def _read_srdf(path: Path, links: Collection[str]) -> frozenset[frozenset[str]]:

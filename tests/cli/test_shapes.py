@@ -14,14 +14,14 @@ ONE_JOINT = """<robot name="r"><link name="base"/>
 BALL = '<sphere radius="0.05"/>'
 
 
-def test_it_draws_the_panda_and_lists_its_capsules(panda, tmp_path, capsys):
+def test_it_draws_the_panda_and_lists_its_shapes(panda, tmp_path, capsys):
     picture = tmp_path / "panda.png"
     assert main(["shapes", str(robots.PANDA_URDF), "panda_hand_tcp", "-o", str(picture)]) == 0
     printed, model = capsys.readouterr().out, collision_model(panda)
-    assert f"{len(model.capsules)} capsules, {len(model.pairs)} pairs" in printed
-    assert all(repr(capsule.link) in printed for capsule in model.capsules)
+    assert f"17 convex shapes, {len(model.pairs)} pairs" in printed
+    assert all(repr(link.name) in printed for link in model.links)
     rgb = imread(picture)[..., :3]
-    is_coloured = rgb.max(axis=2) - rgb.min(axis=2) > 0.02  # Only the capsules are.
+    is_coloured = rgb.max(axis=2) - rgb.min(axis=2) > 0.02  # Only the moving links are.
     assert is_coloured.mean() > 0.02
 
 
@@ -32,7 +32,7 @@ def test_names_are_shown_as_text(tmp_path, capsys):
         assert main(["shapes", str(robot), "a\x9b2J", "--q", "-1", "-o", str(picture)]) == 0
     assert robot.name in "".join(ElementTree.parse(picture).getroot().itertext())
     printed = capsys.readouterr().out
-    assert r"'a\x9b2J'  50" in printed
+    assert r"'a\x9b2J'  1" in printed
     assert "\x9b" not in printed
 
 

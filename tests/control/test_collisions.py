@@ -8,6 +8,7 @@ from functools import cache
 import numpy as np
 import pytest
 import torch
+import trimesh
 
 from benchmarks import ways
 from benchmarks.meshes import MeshChecker
@@ -17,8 +18,10 @@ from ee_control import (
     Capsule,
     Chain,
     Controller,
+    Cylinder,
     EEControlError,
     Kinematics,
+    Mesh,
     PerEnv,
     Plane,
     Sphere,
@@ -44,6 +47,7 @@ ROBOTS = {
     ),
 }
 TABLE = {"obstacles": [Plane()], "self_collision": True}
+RING = trimesh.creation.annulus(0.3, 0.4, 0.1, sections=8)
 DOWN = torch.tensor([0, 0, -0.1, 0, 0, 0])
 
 
@@ -59,12 +63,14 @@ def load(name):
 def clutter(chain):
     """One obstacle of each kind, among the places where the hands go."""
     hands = Kinematics(chain, "torch").pose(robots.anywhere(chain, 400)).reshape(-1, 7)[:, :3]
-    size, (a, b, c) = float(hands.std(0).mean()), hands[:3].numpy()
+    size, (a, b, c, d, e) = float(hands.std(0).mean()), hands[:5].numpy()
     return [
         Plane((0, 0, min(float(hands[:, 2].quantile(0.15)), -0.01)), (0.1, 0, 1)),
         Box(a, size * np.array([0.6, 0.4, 0.01]), (0.8, 0.3, -0.4, 0.2)),
         Sphere(b, 0.3 * size),
         Capsule(c - 0.5 * size, c + 0.5 * size, 0.05 * size),
+        Cylinder(d, 0.2 * size, 0.3 * size, (0.5, 0.1, 0.8, 0.3)),
+        Mesh(size * RING.vertices, RING.faces, e, (0.7, 0.6, 0.1, 0.2)),
     ]
 
 
@@ -151,7 +157,7 @@ def test_the_clearance_is_never_more_than_that_of_the_meshes(panda, backend):
     ours = as_array(clearances(controller, panda, q))
     real = np.array([load("panda")[1].distances(row, obstacles).min() for row in q])
     slack = (real - ours)[real > 0]
-    assert slack.min() > -ways.ROUNDING_M and np.median(slack) < 0.03
+    assert slack.min() > -ways.ROUNDING_M and slack.max() < 0.003
 
 
 def test_a_thin_wall_is_not_tunnelled(panda, backend):
@@ -288,6 +294,13 @@ def test_a_controller_and_its_solution_can_be_pickled(panda):
         (lambda: {"obstacles": [Plane(normal=(0, 0, 0))]}, "Plane's normal"),
         (lambda: {"obstacles": [Sphere((0, math.nan, 0), 1)]}, "Sphere's position"),
         (lambda: {"obstacles": [Sphere(PerEnv(torch.zeros(4, 2)), 1)]}, r"\(num_envs, 3\)"),
+        (lambda: {"obstacles": [Cylinder((0, 0, 0), 1, -1)]}, "Cylinder's half_length"),
+        (lambda: {"obstacles": [Mesh([[0, 0, math.inf]])]}, "Mesh's vertices"),
+        (lambda: {"obstacles": [Mesh(np.eye(3), [[0, 1, 3]])]}, "faces .* from 0 to 2"),
+        (lambda: {"obstacles": [Mesh(np.eye(3), np.zeros((400_001, 3)))]}, "limit of 400,000"),
+        (lambda: {"obstacles": [Plane()] * 4097}, "limit of 4,096"),
+        (lambda: {**TABLE, "allowed_collisions": ["ab"]}, "a list of pairs of names"),
+        (lambda: {**TABLE, "allowed_collisions": [("panda_hnd", "tool")]}, "mean 'panda_hand'"),
         (lambda: {"self_collision": True, "collision_margin": -1}, "collision_margin"),
         (lambda: {"self_collision": True, "collision_margin": 0.2}, "at most 0.05"),
         (lambda: {"self_collision": True, "preset": "maniskill_gpu"}, "self_collision"),

@@ -8,13 +8,13 @@ import trimesh
 from mani_skill.agents.registration import REGISTERED_AGENTS
 from mani_skill.utils.geometry.trimesh_utils import get_component_meshes
 from mani_skill.utils.structs import Actor
+from scipy.spatial import ConvexHull
 
 from ee_control import EEControlError
-from ee_control.maniskill.simulator import collision_shapes
-from ee_control.maniskill.simulator.collision_shapes import description_of, shapes_of, static_actors
+from ee_control.maniskill.simulator.collision_shapes import description_of, shapes_of, static_bodies
 from ee_control.robot.chain import cut_chain, with_joints
-from ee_control.robot.collision.model import collision_model, large_other_joints
-from tests.support import capsules
+from ee_control.robot.collision.model import collision_model, other_joints
+from tests.support import hulls
 from tests.support.selection import sampled
 from tests.support.sim import set_qpos
 
@@ -30,13 +30,13 @@ def vertices_of(body):
     found = []
     for shape, mesh in zip(body.get_collision_shapes(), get_component_meshes(body)):
         pose = shape.local_pose.to_transformation_matrix().astype(float)
-        in_shape = capsules.moved(np.linalg.inv(pose), mesh.vertices)
-        found.append(capsules.moved(pose, np.roll(in_shape, hasattr(shape, "half_length"), axis=1)))
+        in_shape = hulls.moved(np.linalg.inv(pose), mesh.vertices)
+        found.append(hulls.moved(pose, np.roll(in_shape, hasattr(shape, "half_length"), axis=1)))
     return found
 
 
 @pytest.mark.parametrize("uid", ROBOTS)
-def test_the_capsules_contain_the_simulated_links_wherever_any_joint_is(make_one, uid):
+def test_the_shapes_contain_the_simulated_links_wherever_any_joint_is(make_one, uid):
     if uid not in REGISTERED_AGENTS:
         pytest.skip(f"this release of ManiSkill has no {uid}")
     env = make_one("pd_joint_pos", "Empty-v1", robot_uids=uid)
@@ -44,12 +44,12 @@ def test_the_capsules_contain_the_simulated_links_wherever_any_joint_is(make_one
     description = description_of(robot)
     chain = cut_chain(description[0], *ROBOTS[uid])
     own = dict(zip(chain.joint_names, zip(chain.lower, chain.upper)))
-    chain = with_joints(chain, {**own, **large_other_joints(chain, description)})
+    chain = with_joints(chain, {**own, **other_joints(chain, description)})
     model = collision_model(chain, description=description)
 
     links = {link.name: link._objs[0] for link in robot.links}
     points = [
-        (link, capsules.throughout(vertices))
+        (link, hulls.throughout(vertices))
         for link in links.values()
         for vertices in vertices_of(link)
     ]
@@ -60,12 +60,12 @@ def test_the_capsules_contain_the_simulated_links_wherever_any_joint_is(make_one
         set_qpos(env, qpos[None])
         into_base = links[chain.base].entity_pose.inv()
         in_base = [
-            capsules.moved((into_base * link.entity_pose).to_transformation_matrix(), own)
+            hulls.moved((into_base * link.entity_pose).to_transformation_matrix(), own)
             for link, own in points
         ]
         q = [qpos[names.index(name)].item() for name in chain.joint_names]
         # The simulator's poses are float32.
-        assert capsules.outside_m(model, q, np.vstack(in_base)) < 1e-5
+        assert hulls.outside_m(model, q, np.vstack(in_base)) < 1e-5
 
 
 def test_links_that_the_simulator_lets_overlap_are_skipped(make_one):
@@ -81,76 +81,59 @@ def test_links_that_the_simulator_lets_overlap_are_skipped(make_one):
 
 def test_the_table_and_the_ground_are_static_but_not_the_cube_or_the_marker(make):
     env = make()
-    found = {actor.name: shapes_of(actor) for actor in static_actors(env.scene)}
+    found = {x.name: list(shapes_of(x.name, x)) for x in static_bodies(env.scene, env.agent.robot)}
     assert set(found) == {"table-workspace", "ground"}
     assert len(found["ground"]) == len(found["table-workspace"]) == env.num_envs
-    for (ground,), (table,) in zip(found["ground"], found["table-workspace"]):
-        assert ground.normal == pytest.approx((0, 0, 1), abs=1e-6)
+    for (_, _, ground), (_, _, table) in zip(found["ground"], found["table-workspace"]):
+        assert ground.offset.to_transformation_matrix()[:3, 2] == pytest.approx((0, 0, 1), abs=1e-6)
         height_m = env.scene.actors["table-workspace"].pose.p[0, 2].item()
-        assert height_m + table.position[2] + table.half_size[2] == pytest.approx(0, abs=1e-6)
-
-
-def outside_m(shape, points):
-    if isinstance(shape, collision_shapes.Box):
-        into_box = sapien.Pose(shape.position, shape.quaternion).inv().to_transformation_matrix()
-        return (abs(capsules.moved(into_box, points)) - shape.half_size).max()
-    is_ball = isinstance(shape, collision_shapes.Sphere)
-    axis = np.array([shape.position]) if is_ball else np.linspace(shape.start, shape.end, 2001)
-    return np.linalg.norm(points[:, None] - axis, axis=2).min(axis=1).max() - shape.radius
+        assert height_m + table.leaves()[0].vertices[..., 2].max() == pytest.approx(0, abs=1e-6)
 
 
 @pytest.mark.parametrize(
-    ("method", "arguments", "kind"),
+    ("method", "arguments"),
     [
-        ("box", {"half_size": (0.1, 0.2, 0.3)}, "Box"),
-        ("sphere", {"radius": 0.1}, "Sphere"),
-        ("capsule", {"radius": 0.05, "half_length": 0.2}, "Capsule"),
-        ("cylinder", {"radius": 0.05, "half_length": 0.3}, "Capsule"),
-        ("cylinder", {"radius": 0.2, "half_length": 0.05}, "Box"),
-        ("convex", {"scale": (1, 2, 3)}, "Box"),
+        ("box", {"half_size": (0.1, 0.2, 0.3)}),
+        ("sphere", {"radius": 0.1}),
+        ("capsule", {"radius": 0.05, "half_length": 0.2}),
+        ("cylinder", {"radius": 0.05, "half_length": 0.3}),
+        ("convex", {"scale": (1, 2, 3)}),
+        ("nonconvex", {"scale": (1, 2, 3)}),
     ],
 )
-def test_an_actors_shape_touches_it_from_outside(make_one, tmp_path, method, arguments, kind):
+def test_an_actors_shape_is_where_physxs_rays_meet_it(make_one, tmp_path, method, arguments):
     scene, above = make_one().scene, sapien.Pose([0, 0, 3])
     builder = scene.create_actor_builder().set_initial_pose(above)
-    if method == "convex":
+    if "convex" in method:
         filename = str(tmp_path / "cone.stl")
         trimesh.creation.cone(0.05, 0.1, 12).apply_translation((0, 0, -0.03)).export(filename)
-        builder.add_convex_collision_from_file(filename, TILTED, arguments["scale"])
+        getattr(builder, f"add_{method}_collision_from_file")(filename, TILTED, arguments["scale"])
     else:
         getattr(builder, f"add_{method}_collision")(TILTED, **arguments)
-    actor = builder.build_static("thing")
-    ((shape,),), (vertices,) = shapes_of(actor), vertices_of(actor._bodies[0])
-    assert type(shape).__name__ == kind
-    assert -0.001 < outside_m(shape, vertices) < 1e-5
+    ((_, _, shapes),) = shapes_of("thing", builder.build_static("thing"))
+    ((vertices, radius_m, _),) = shapes.leaves()
+    assert len(vertices) > 1 if method == "nonconvex" else len(vertices) == 1
 
-    # PhysX's own surface, where rays toward the shape's origin meet it.
-    origin = above.p + TILTED.p
+    ball = (radius_m + 1e-7) * trimesh.creation.icosphere(4).vertices[: None if radius_m else 1]
+    planes = ConvexHull((vertices.reshape(-1, 1, 3) + ball).reshape(-1, 3)).equations
     for direction in trimesh.creation.icosphere(1).vertices:
-        hit = scene.px.raycast(origin + direction, -direction, 1.001)
-        assert outside_m(shape, hit.position[None] - above.p) < 1e-5
+        hit = scene.px.raycast(above.p + TILTED.p + direction, -direction, 1.001)
+        assert -5e-4 < (planes[:, :3] @ (hit.position - above.p) + planes[:, 3]).max() < 2e-4
 
 
-def test_an_actor_that_cannot_be_used_is_named(make_one, tmp_path):
+def test_an_actor_that_cannot_be_used_is_named(make_one):
     env = make_one()
     with pytest.raises(EEControlError, match=r"'goal_site'.*no collision shapes"):
-        shapes_of(env.goal_site)
+        list(shapes_of("goal_site", env.goal_site))
     with pytest.raises(EEControlError, match=r"'both' merges several objects"):
-        shapes_of(Actor.merge([env.cube, env.cube], "both"))
-    trimesh.creation.annulus(0.1, 0.2, 0.1).export(str(tmp_path / "ring.stl"))
-    builder = env.scene.create_actor_builder()
-    builder.add_nonconvex_collision_from_file(str(tmp_path / "ring.stl"))
-    ring = builder.build_static("ring")
-    assert ring in static_actors(env.scene)
-    with pytest.raises(EEControlError, match=r"'ring'.*triangle mesh"):
-        shapes_of(ring)
+        list(shapes_of("both", Actor.merge([env.cube, env.cube], "both")))
 
 
 def test_each_environment_has_its_own_shapes(make_many):
     env = make_many(task="PegInsertionSide-v1")
-    (box,) = [actor for actor in static_actors(env.scene) if "box" in actor.name]
-    for shapes, body in zip(shapes_of(box), box._bodies):
-        meshes = vertices_of(body)
-        assert len(shapes) == len(meshes) == 4
-        assert all(abs(outside_m(s, m)) < 1e-5 for s, m in zip(shapes, meshes))
-    assert len({tuple(shapes) for shapes in shapes_of(box)}) == env.num_envs
+    (box,) = [actor for actor in static_bodies(env.scene, env.agent.robot) if "box" in actor.name]
+    found = list(shapes_of("box", box))
+    for _, body, shapes in found:
+        for leaves, mesh in zip(shapes.leaves(), vertices_of(body)):
+            assert np.sort(leaves.vertices[0], 0) == pytest.approx(np.sort(mesh, 0), abs=1e-6)
+    assert len({shapes.key for *_, shapes in found}) == env.num_envs

@@ -15,7 +15,6 @@ from mani_skill.utils.structs import Pose
 import ee_control.maniskill as plugin
 from ee_control import Box, EEControlError, PerEnv, Plane
 from ee_control.cli import demo
-from tests.support import gpu_buffers
 from tests.support.gpu import Operations, always_on_cuda, no_synchronisation
 from tests.support.selection import sampled, slow
 from tests.support.sim import arm_action, arm_of, needs_release
@@ -43,8 +42,8 @@ class UnderShelves(PickCubeEnv):
             (builder.build_static if env % 2 else builder.build_kinematic)(f"shelf {env}")
 
 
-def peak_force(env, actions):
-    """Newtons between a link and the table or another link, in any substep."""
+def peak_force(env, actions, only=""):
+    """Newtons between a link and the table or another link, in any substep. ``only`` names one."""
     links, peak, stock = set(env.agent.robot._objs[0].links), [0.0], env._after_simulation_step
     fingers = {link for link in links if "finger" in link.name}
 
@@ -53,7 +52,9 @@ def peak_force(env, actions):
         for contact in env.scene.get_contacts():
             bodies = set(contact.bodies)
             others = {body.entity.name for body in bodies - links}
-            if bodies & links and not bodies <= fingers and all("table" in x for x in others):
+            if not any(only in body.entity.name for body in bodies):
+                continue
+            if bodies & links and not bodies <= fingers and all((only or "table") in x for x in others):
                 impulse = sum(point.impulse for point in contact.points)
                 peak.append(math.hypot(*impulse) * env.sim_freq)
 
@@ -86,6 +87,23 @@ def test_the_robot_presses_neither_on_the_table_nor_on_itself(make_one, mode):
     for seed in range(SEEDS):
         env.reset(seed=seed)
         peaks.append(peak_force(env, random_and_held_actions(seed)))
+    assert max(peaks) < 10
+
+
+def held_downward_actions(seed, rate_hz, seconds=3):
+    torch.manual_seed(seed)
+    actions = (torch.randn(round(seconds / 0.15), 7) + 0.7 * DOWN).clamp(-1, 1)
+    return actions.repeat_interleave(round(0.15 * rate_hz), dim=0)
+
+
+@slow
+@pytest.mark.parametrize("rate_hz", [50, 100])
+def test_a_fast_control_rate_leaves_room_to_brake(make_one, rate_hz):
+    plugin.configure(obstacles="static")
+    env, peaks = make_one("pd_ee_target_delta_pose", sim_config={"control_freq": rate_hz}), []
+    for seed in range(2 * SEEDS):
+        env.reset(seed=seed)
+        peaks.append(peak_force(env, held_downward_actions(seed, rate_hz), "table"))
     assert max(peaks) < 10
 
 
@@ -136,10 +154,7 @@ def test_a_listed_actor_is_followed_through_moves_and_reconfiguration(make):
 
 
 @always_on_cuda
-@pytest.mark.parametrize("rows", ["in order", "shuffled"])
-def test_the_step_is_one_launch_and_never_waits(make_many, launches, monkeypatch, rows):
-    if rows == "in order":
-        monkeypatch.setattr(gpu_buffers, "_shuffled", _by_name_and_scene)
+def test_the_step_is_one_launch_and_never_waits(make_many, launches):
     plugin.configure(**STATIC)
     arm = arm_of(make_many(num_envs=5))
     action = arm_action(arm)
@@ -148,13 +163,8 @@ def test_the_step_is_one_launch_and_never_waits(make_many, launches, monkeypatch
     with no_synchronisation() if action.is_cuda else nullcontext(), Operations() as operations:
         arm.set_action(action)
     assert len(launches) == 1 and operations.waiting == []
-    gathers = {"index_select"} if rows == "shuffled" else set()
-    assert set(operations.names) <= {"new_empty", "as_strided", *gathers}
+    assert set(operations.names) <= {"new_empty", "as_strided"}
     assert (arm.diagnostics.clearance > 0.005).all()
-
-
-def _by_name_and_scene(things):
-    return sorted(things, key=lambda x: getattr(x, "entity", x).name.partition("_")[2])
 
 
 @slow

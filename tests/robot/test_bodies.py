@@ -5,9 +5,9 @@ import pinocchio as pin
 import pytest
 
 from ee_control import Chain, Dynamics, EEControlError
-from ee_control.robot.bodies import ancestors, body_poses
+from ee_control.robot.bodies import body_poses
 from ee_control.robot.chain import source_tree
-from ee_control.robot.collision.model import collision_model, robot_to_fit
+from ee_control.robot.collision.model import collision_model
 from ee_control.robot.inertia.multibody import assemble
 from tests.robot.test_collision_geometry import arm, joint, link, seen_only  # noqa: F401
 
@@ -41,15 +41,14 @@ def test_every_view_places_the_links_as_pinocchio_does(arm, tmp_path, base, tip)
     for name, (body, link_in_body) in dynamics.links.items():
         assert poses[body] @ link_in_body == pytest.approx(in_base(name), abs=1e-12)
 
-    solid, shapes = robot_to_fit(chain), tree.read_geometry().shapes_in_link
+    solid, shapes = collision_model(chain), tree.read_geometry().shapes_in_link
     poses = body_poses(solid.bodies, q[None])[:, 0]
-    assert len(solid.pieces) == 6
-    for name, body, shape, _ in solid.pieces:
-        real = shapes[name][0].moved(in_base(name)).points
-        assert shape.moved(poses[body]).points == pytest.approx(real, abs=1e-12)
-
-    to_tip = ancestors(solid.bodies, solid.tips[0][0])[::-1]
-    assert tuple(solid.bodies[body].joint for body in to_tip) == chain._segments
+    assert len(solid.links) == 6
+    for name, body, (shape,) in solid.links:
+        real = np.sort(shapes[name][0].moved(in_base(name)).points, axis=0)
+        assert np.sort(shape.moved(poses[body]).points, axis=0) == pytest.approx(real, abs=1e-12)
+    body, tip_in_body = solid.tips[0]
+    assert poses[body] @ tip_in_body == pytest.approx(in_base(chain.tip), abs=1e-12)
 
 
 def test_a_loop_of_moving_links_off_the_chain_harms_only_what_needs_them(arm):  # noqa: F811
@@ -70,4 +69,4 @@ def test_dynamics_reads_nothing_that_stands_still(arm):  # noqa: F811
 def test_a_bare_link_that_only_a_mimic_joint_moves_is_named(arm):  # noqa: F811
     dial = '<link name="dial"/>' + joint("base", "dial").replace("</joint>", MIMIC)
     with pytest.warns(UserWarning, match="clear: 'needle'.$"):
-        robot_to_fit(arm(more=dial + seen_only("needle", "dial")))
+        collision_model(arm(more=dial + seen_only("needle", "dial")))

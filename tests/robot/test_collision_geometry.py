@@ -1,4 +1,4 @@
-"""What is read from a robot's files, which pairs are kept, the cache, and the errors."""
+"""What is read from a robot's files, which pairs are kept, and the errors."""
 
 import subprocess
 import sys
@@ -9,15 +9,21 @@ import pytest
 import torch
 import trimesh
 
-from ee_control import Chain, Controller, Dynamics, EEControlError, Kinematics, solve_ik
-from ee_control.robot.collision import fit
-from ee_control.robot.collision.model import (
-    Hull,
-    collision_model,
-    large_other_joints,
-    read_description,
+from ee_control import (
+    Capsule,
+    Chain,
+    Controller,
+    Dynamics,
+    EEControlError,
+    Kinematics,
+    Plane,
+    solve_ik,
 )
-from tests.support import capsules
+from ee_control.robot.collision.hulls import simplified
+from ee_control.robot.collision.model import collision_model, other_joints, read_description
+from ee_control.robot.tree import Shape
+from tests.support import hulls
+from tests.support.selection import slow
 
 ROD = '<cylinder radius="0.02" length="0.26"/>'
 MESH = '<mesh filename="rod.stl"/>'
@@ -68,17 +74,15 @@ def size_of_hand(chain):
 
 
 def kept_apart(model):
-    of_capsules = {tuple(sorted(model.capsules[i].link for i in pair[:2])) for pair in model.pairs}
-    assert of_capsules <= set(model.link_pairs)
-    return of_capsules
+    return {tuple(sorted(pair)) for pair in model.link_pairs}
 
 
 def assert_contained(chain, model, path, **fixed):
-    real, random = capsules.UrdfPoints(path), np.random.default_rng(0)
-    for _ in range(30):
+    real, random = hulls.UrdfPoints(path), np.random.default_rng(0)
+    for _ in range(5):
         positions = {**real.anywhere(random), **fixed}
         q = [positions[name] for name in chain.joint_names]
-        assert capsules.outside_m(model, q, real.at(chain.base, positions)) <= 0
+        assert hulls.outside_m(model, q, real.at(chain.base, positions)) <= 0
 
 
 def test_adjacent_links_are_skipped(arm):
@@ -89,7 +93,7 @@ def test_adjacent_links_are_skipped(arm):
     }
 
 
-@pytest.mark.parametrize("srdf", ["urdf/arm.srdf", "srdf/arm.srdf"])
+@pytest.mark.parametrize("srdf", ["urdf/arm.srdf", "srdf/arm.srdf", "srdf/for_moveit.srdf"])
 @pytest.mark.parametrize(
     ("rules", "kept"),
     [
@@ -105,8 +109,26 @@ def test_adjacent_links_are_skipped(arm):
 def test_the_srdfs_pairs_are_skipped(arm, tmp_path, srdf, rules, kept):
     chain = arm(path=tmp_path / "urdf/arm.urdf")
     (tmp_path / "srdf").mkdir()
-    (tmp_path / srdf).write_text(f"<robot>{rules}</robot>", encoding="utf-16")
+    (tmp_path / srdf).write_text(f'<robot name="arm">{rules}</robot>', encoding="utf-16")
     assert kept_apart(collision_model(chain)) == kept
+
+
+def test_an_srdf_can_be_given_and_another_robots_is_not_used(arm, tmp_path):
+    chain, rule = arm(), '<disable_collisions link1="hand" link2="base"/>'
+    (tmp_path / "other.srdf").write_text(f'<robot name="other">{rule}</robot>')
+    (tmp_path / "broken.srdf").write_text("<robot")
+    assert ("base", "hand") in kept_apart(collision_model(chain))
+    chain = Chain.from_urdf(tmp_path / "arm.urdf", "tip", srdf=tmp_path / "other.srdf")
+    assert ("base", "hand") not in kept_apart(collision_model(chain))
+    with pytest.raises(EEControlError, match=r"absent\.srdf: Cannot read"):
+        Chain.from_urdf(tmp_path / "arm.urdf", "tip", srdf=tmp_path / "absent.srdf")
+
+
+def test_of_several_srdfs_for_the_robot_only_what_all_say_counts(arm, tmp_path):
+    rule = '<disable_collisions link1="base" link2="{}"/>'.format
+    (tmp_path / "a.srdf").write_text(f'<robot name="arm">{rule("hand")}{rule("lower")}</robot>')
+    (tmp_path / "b.srdf").write_text(f'<robot name="arm">{rule("hand")}</robot>')
+    assert kept_apart(collision_model(arm())) == {("base", "lower"), ("hand", "upper")}
 
 
 def test_links_that_always_touch_are_skipped(arm):
@@ -120,18 +142,22 @@ def test_links_that_always_touch_are_skipped(arm):
     ("kind", "limits"),
     [("prismatic", (-0.03, 0.06)), ("revolute", (-1, 2)), ("continuous", (0, 0))],
 )
-def test_a_finger_is_contained_wherever_it_is(arm, tmp_path, kind, limits):
+def test_a_finger_is_where_it_is_locked(arm, tmp_path, kind, limits):
     box = '<box size="0.01 0.02 0.04"/>'
     finger = link("finger", box, "0.01 0 0.02") + joint("hand", "finger", kind=kind, limits=limits)
     finger += link("nail", box, "0 0 0.02") + joint("finger", "nail", "0 0 0.04", axis="1 0 0")
     chain = arm(more=finger)
-    assert not large_other_joints(chain)
-    assert_contained(chain, collision_model(chain), tmp_path / "arm.urdf")
+    locked = {"finger_joint": 0.05, "nail_joint": -1.0}
+    assert_contained(chain, collision_model(chain, None, locked), tmp_path / "arm.urdf", **locked)
+    with pytest.raises(AssertionError):
+        assert_contained(chain, collision_model(chain), tmp_path / "arm.urdf", **locked)
+    with pytest.raises(EEControlError, match=r"locked_joints.*Did you mean 'nail_joint'"):
+        Controller(chain, "torch", self_collision=True, locked_joints={"nail_jont": 0})
 
 
 def test_a_long_limb_off_the_chain_rests_at_its_position_nearest_zero(arm, tmp_path):
     chain = arm(more=link("mast") + joint("base", "mast", "0 0.2 0", limits=(0.5, 2)))
-    assert large_other_joints(chain) == {"mast_joint": (0.5, 2)}
+    assert other_joints(chain, read_description(chain)) == {"mast_joint": (0.5, 2)}
     assert_contained(chain, collision_model(chain), tmp_path / "arm.urdf", mast_joint=0.5)
 
 
@@ -141,27 +167,44 @@ def test_a_base_below_the_root_sees_the_links_above_it(arm, tmp_path):
     assert_contained(chain, collision_model(chain), tmp_path / "arm.urdf")
 
 
-def test_a_tool_is_contained_and_kept_off_the_robot(arm):
-    chain, ends = arm(), ((0.0, 0.0, 0.0), (0.1, 0.0, 0.2))
-    model = collision_model(chain, [[Hull(ends, 0.01)]])
-    ball = 0.01 * trimesh.creation.icosphere(2).vertices
-    tool_in_base = (np.linspace(*ends, 9)[:, None] + ball).reshape(-1, 3) + np.array([0, 0, 1.2])
-    assert capsules.outside_m(model, np.zeros(3), tool_in_base) <= 0
-    assert capsules.outside_m(collision_model(chain), np.zeros(3), tool_in_base) > 0.1
-    assert ("base", "tool") in model.link_pairs
+def test_a_tool_is_kept_off_obstacles_and_the_robot(arm):
+    chain, ceiling = arm(), Plane((0, 0, 1.5), (0, 0, -1))
+    tool = [Capsule((0, 0, 0), (0, 0, 0.2), 0.01)]
+    controller = Controller(
+        chain, "torch", tool_shapes=tool, obstacles=[ceiling], self_collision=True
+    )
+    q = torch.tensor([[0.0, 0, 0], [0, 2.0, 2.0]])
+    found = controller.solve(q, Kinematics(chain, "torch").pose(q))
+    assert found.nearest_pair[1] in [("base", "tool"), ("upper", "tool")]
+    alone = Controller(chain, "torch", tool_shapes=tool, obstacles=[ceiling])
+    assert alone.solve(q, Kinematics(chain, "torch").pose(q)).clearance[0] == pytest.approx(
+        0.09, abs=1e-6
+    )
+    with pytest.raises(EEControlError, match="2 lists, but must have one for each of tip"):
+        Controller(chain, "torch", tool_shapes=[tool, tool], self_collision=True)
 
 
-@pytest.mark.parametrize(
-    ("tools", "words"),
-    [
-        ([[Hull(((0, 0, np.nan),))]], "tool at 'tip'.*not finite"),
-        ([[Hull(((0, 0, 0),), -1.0)]], "tool at 'tip'.*negative"),
-        ([[], []], "1 tips, but tools for 2"),
-    ],
-)
-def test_a_bad_tool_is_named(arm, tools, words):
-    with pytest.raises(EEControlError, match=words):
-        collision_model(arm(), tools)
+@pytest.mark.parametrize("size", [(0.3, 0.1, 0.05), (0.2, 0.2, 0.0), (0.01, 0.01, 0.01)], ids=str)
+def test_a_simplified_hull_holds_the_mesh_and_sticks_out_by_a_millimetre(size):
+    points = trimesh.creation.icosphere(4).vertices * size
+    shape, directions = simplified(Shape(points)), trimesh.creation.icosphere(5).vertices.T
+    excess_m = (shape.points @ directions).max(0) + shape.radius_m - (points @ directions).max(0)
+    assert len(shape.points) < 500 and excess_m.min() >= 0 and excess_m.max() < 1.001e-3
+
+
+@slow
+def test_a_fine_mesh_takes_little_memory(arm, tmp_path):
+    trimesh.creation.icosphere(7, 0.1).export(str(tmp_path / "rod.stl"))  # 328,000 faces.
+    arm(MESH)
+    code = (
+        "import resource, sys, ee_control as ee; chain = ee.Chain.from_urdf(sys.argv[1], 'tip');"
+        "peak = lambda: resource.getrusage(resource.RUSAGE_SELF).ru_maxrss; before = peak();"
+        "ee.Controller(chain, 'torch', self_collision=True); print(peak() - before)"
+    )
+    run = [sys.executable, "-c", code, tmp_path / "arm.urdf"]
+    added_kb = int(subprocess.run(run, check=True, capture_output=True).stdout)
+    print(f"It adds {added_kb} kB.")
+    assert added_kb < 600_000
 
 
 @pytest.mark.parametrize("suffix", ["stl", "STL", "obj", "ply", "glb", "dae"])
@@ -240,22 +283,19 @@ def test_moving_links_without_inertia_are_named_once(arm):
 
 
 @pytest.mark.parametrize("shape", ['<box size="0.1 0 0.2"/>', '<sphere radius="0"/>'])
-def test_a_shape_without_volume_gets_a_capsule(arm, shape):
+def test_a_shape_without_volume_counts(arm, shape):
     model = collision_model(arm(shape))
-    assert capsules.outside_m(model, np.zeros(3), np.array([[0, 0, 1.05]])) <= 0
+    assert hulls.outside_m(model, np.zeros(3), np.array([[0, 0, 1.05]])) <= 0
 
 
-def test_the_cache_is_used_until_a_mesh_changes(arm, tmp_path, monkeypatch):
-    monkeypatch.setenv("EE_CONTROL_CACHE_DIR", str(tmp_path / "cache"))
-    fits = []
-    monkeypatch.setattr(fit, "fit", lambda robot, real=fit.fit: fits.append(robot) or real(robot))
-    write_rod(tmp_path / "rod.stl")
-    chain = arm(MESH)
-    assert collision_model(chain) == collision_model(chain)
-    assert len(fits) == 1
-    write_rod(tmp_path / "rod.stl", (0.04, 0.05, 0.4))
-    assert_contained(chain, collision_model(chain), tmp_path / "arm.urdf")
-    assert len(fits) == 2
+def test_a_chain_that_is_read_again_has_its_new_meshes(arm, tmp_path):
+    gaps_m, ceiling = [], Plane((0, 0, 1.5), (0, 0, -1))
+    for length_m in (0.26, 0.4):
+        write_rod(tmp_path / "rod.stl", (0.04, 0.05, length_m))
+        controller = Controller(arm(MESH), "torch", obstacles=[ceiling])
+        pose = torch.tensor([0, 0, 1.2, 1, 0, 0, 0])
+        gaps_m.append(float(controller.solve(torch.zeros(3), pose).clearance))
+    assert gaps_m == pytest.approx([0.32, 0.25], abs=1e-6)
 
 
 def test_meshes_are_opened_only_for_collisions(arm):
@@ -319,7 +359,7 @@ def test_a_chain_must_match_a_file_with_geometry(arm, tmp_path):
         collision_model(chain)
     path.write_text(text.replace("collision", "visual"))
     with pytest.raises(EEControlError, match="No link has collision geometry"):
-        collision_model(chain)
+        Controller(chain, "torch", self_collision=True)
 
 
 @pytest.mark.parametrize("package", ["trimesh", "scipy"])

@@ -26,10 +26,11 @@ from ee_control.backends.fused import cpu, cuda
 from ee_control.backends.fused.backward import Backward
 from ee_control.backends.fused.direct import DirectCall
 from ee_control.backends.fused.graph import check_source
-from ee_control.backends.fused.launch import Launch, on_buffers, on_tensors
+from ee_control.backends.fused.launch import Launch, on_buffers, on_tensors, with_tables
 from ee_control.backends.fused.source import Reversed, kernel_source
 from ee_control.backends.gradients import differentiably
 from ee_control.backends.runtime import hides_from_native_code, needs_torch
+from ee_control.backends.tables import shared_tensors
 from ee_control.backends.versions import system_reasons
 from ee_control.program.fields import Numbers, Program
 
@@ -53,11 +54,12 @@ def reasons_not_to_run(device: torch.device, dtype: torch.dtype) -> list[str]:
 
 def compile_program(program: Program, device: torch.device, dtype: torch.dtype) -> Compiled:
     build = partial(_build, device, dtype)
-    launch, reference = build(program), eager.compile_program(program, device, dtype)
+    built, reference = build(program), eager.compile_program(program, device, dtype)
     backward = Backward(program, device, dtype, build, reference, supervision.is_patient())
     names = [output.name for output in program.outputs]
 
     def bind(uniforms: Numbers, buffers: JointBuffers | None = None) -> Kernel:
+        launch = with_tables(built, shared_tensors(program, uniforms, device, dtype))
         if buffers is not None:
             return on_buffers(program, uniforms, launch, buffers)
         native, in_torch = on_tensors(program, dtype, uniforms, launch), reference(uniforms)

@@ -12,14 +12,15 @@ import torch
 from torch import Tensor
 
 from ee_control.backends.base import Kernel
-from ee_control.backends.fused.launch import Launch, on_tensors
+from ee_control.backends.fused.launch import Launch, on_tensors, with_tables
 from ee_control.backends.fused.source import Reversed
 from ee_control.backends.gradients import Gradients, by_autograd
 from ee_control.backends.probe import probe_inputs
 from ee_control.backends.runtime import check_cotangents, needs_torch, outside_transforms
 from ee_control.backends.supervision import side_by_side
+from ee_control.backends.tables import shared_tensors
 from ee_control.errors import BackendError, FallbackWarning
-from ee_control.program.fields import Numbers, Program
+from ee_control.program.fields import Numbers, Program, arguments_of
 
 
 class Backward:
@@ -36,6 +37,7 @@ class Backward:
     ) -> None:
         self._reversed, self._device, self._dtype = Reversed(program), device, dtype
         self._build, self._reference = build, reference
+        self._tables = [i for i, x in enumerate(arguments_of(program)) if x.kind == "table"]
         self._launch: Launch | None = None
         self._failed, self._is_patient = False, is_patient
 
@@ -46,6 +48,8 @@ class Backward:
             check_cotangents(cotangents)
             # Batched gradients have no memory of their own. Grad mode means create_graph.
             plain = all(torch._C._has_storage(x) and not x._is_zerotensor() for x in cotangents)
+            # The kernel has no gradient for the numbers of obstacles.
+            plain = plain and not any(inputs[index].requires_grad for index in self._tables)
             if plain and not torch.is_grad_enabled() and not needs_torch(*cotangents):
                 if not kernels and (launch := self._prepare()):
                     kernels.append(self._kernel(uniforms, launch))
@@ -56,11 +60,14 @@ class Backward:
         return gradients
 
     def _kernel(self, uniforms: Numbers, launch: Launch) -> Gradients:
+        shared = shared_tensors(self._reversed.forward, uniforms, self._device, self._dtype)
+        launch = with_tables(launch, shared)
         kernel = on_tensors(self._reversed, self._dtype, uniforms, launch)
 
-        def gradients(inputs: Sequence[Tensor], cotangents: Sequence[Tensor]) -> Sequence[Tensor]:
+        def gradients(inputs: Sequence[Tensor], cotangents: Sequence[Tensor]) -> Sequence[Any]:
             real = (_as_rows(x) for x in cotangents if x.is_floating_point())
-            return list(kernel(*inputs, *real).values())
+            found = enumerate(kernel(*inputs, *real).values())
+            return [None if index in self._tables else x for index, x in found]
 
         return gradients
 
@@ -82,15 +89,19 @@ class Backward:
     def _check(self, launch: Launch) -> None:
         with outside_transforms():
             uniforms, inputs = probe_inputs(self._reversed.forward, self._device, self._dtype)
-            inputs = [x.requires_grad_() for x in inputs]
+            inputs = [x.requires_grad_(i not in self._tables) for i, x in enumerate(inputs)]
             reference = self._reference(uniforms)
             with torch.no_grad():
                 outputs = reference(*inputs).values()
                 cotangents = [y.sin() if y.is_floating_point() else y for y in outputs]
-                answers = _side_by_side(self._kernel(uniforms, launch)(inputs, cotangents))
-                found = zip(by_autograd(reference, inputs, cotangents), inputs)
-                expected = _side_by_side(
-                    [torch.zeros_like(x) if g is None else g for g, x in found]
+                answers, expected = (
+                    _side_by_side(
+                        [torch.zeros_like(x) if g is None else g for g, x in zip(each, inputs)]
+                    )
+                    for each in (
+                        self._kernel(uniforms, launch)(inputs, cotangents),
+                        by_autograd(reference, inputs, cotangents),
+                    )
                 )
         close = torch.isclose(answers, expected, rtol=1e-2, atol=1e-2)
         # Rounding may put one row on either side of a point where the gradient jumps.

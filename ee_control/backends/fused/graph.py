@@ -12,7 +12,6 @@ import numpy as np
 
 from ee_control.backends import supervision
 from ee_control.errors import BackendError
-from ee_control.program.arrays import Search, Table
 
 # Each takes its compiler about half a minute. NVRTC's time grows with the square of the length.
 _MOST_STATEMENTS = {"cpu": 140_000, "cuda": 45_000}
@@ -95,7 +94,7 @@ class Symbol:
     ) -> None:
         self.graph, self.number, self.op, self.args = graph, number, op, args
         self.value, self.is_flag = value, is_flag
-        self.per_row: bool = op == "input" or op == "variable"
+        self.per_row: bool = op in ("input", "variable", "found")
         for x in args:
             self.per_row |= x.per_row
 
@@ -146,18 +145,15 @@ class Branch(NamedTuple):
     skipped: list[Statement]
 
 
-class Argmax(NamedTuple):
-    """A loop over each table's rows, which keeps the one with the highest score."""
+class Query(NamedTuple):
+    """A call of one of the functions at the end of ``c/contacts.h``."""
 
     variables: list[Symbol]
-    """That score, then the row. Each one's ``args`` are the least score and every table's."""
-    arrays: list[Symbol]
-    """What the bodies index. Each one's ``args`` are its entries. A body's ``"part"`` symbol
-    points into one, by a table's column and a stride, and an ``"entry"`` is an offset from it."""
-    loops: list[tuple[Table, list[Statement]]]
+    """Its results. Each one's ``args`` are its arguments."""
+    name: str
 
 
-Statement = Union[Symbol, Loop, Branch, Argmax]
+Statement = Union[Symbol, Loop, Branch, Query]
 
 
 class Graph:
@@ -266,21 +262,9 @@ class Graph:
         self.statements.append(Branch(variables, flag, taken, skipped))
         return values
 
-    def argmax(self, searches: Sequence[Search], least: Symbol) -> list[Symbol]:
-        """Each score is traced for one row of its table."""
-        arrays: dict[tuple[Symbol, ...], Symbol] = {}
-
-        def look_up(x: Any, column: int) -> Any:
-            entries, stride = tuple(x.flat), x.size // len(x)
-            array = arrays.setdefault(entries, self._new("array", entries, False))
-            part = self._record("part", (array,), (column, stride))
-            found = [self._new("entry", (part,), False, offset) for offset in range(stride)]
-            return np.array(found, dtype=object).reshape(1, *x.shape[1:])
-
-        bodies, scores = zip(*(self._scoped(score, look_up) for _, score in searches))
-        tables, args = [table for table, _ in searches], (least, *(x[0] for x in scores))
-        variables = [self._new("found", args, False) for _ in range(1 + len(tables[0][0]))]
-        self.statements.append(Argmax(variables, list(arrays.values()), list(zip(tables, bodies))))
+    def query(self, name: str, arguments: Sequence[Symbol], results: int) -> list[Symbol]:
+        variables = [self._new("found", tuple(arguments), False) for _ in range(results)]
+        self.statements.append(Query(variables, name))
         return variables
 
     def _scoped(
@@ -317,5 +301,6 @@ def needed_for(results: Iterable[Symbol], known: Iterable[Symbol] = ()) -> set[S
         symbol = waiting.pop()
         if symbol not in needed:
             needed.add(symbol)
-            waiting.extend(symbol.args)
+            # A surrogate is read only by the gradient's own statements.
+            waiting.extend(symbol.args[symbol.op == "with_gradient_of" :])
     return needed

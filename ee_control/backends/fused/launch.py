@@ -28,7 +28,7 @@ _INPUT_FORMATS = ("Qq16x", "Qq8xq", "Qqqq")
 
 def macros(program: Signature) -> list[str]:
     inputs, outputs = arguments_of(program), program.outputs
-    columns = [field.shape[-1] if field.shape else 1 for field in inputs]
+    columns = [max((1, *field.shape[-1:])) for field in inputs]
     flags = [int(field.kind == "flag") for field in outputs]
     return [
         *_macros_of("INPUT", inputs, columns),
@@ -36,6 +36,7 @@ def macros(program: Signature) -> list[str]:
         f"#define EE_BUFFER_WIDTH {inputs[0].size}",
         f"#define EE_TARGET_WIDTH {min(inputs[0].size, outputs[0].size)}",
         f"#define EE_PARAMETER_COUNT {_parameter_slots(program)}",
+        f"#define EE_HAS_TABLES {int(any(field.kind == 'table' for field in inputs))}",
     ]
 
 
@@ -69,11 +70,21 @@ def packed_tail(
         rows, positions, targets, columns, _ = buffers
         addresses = [0 if x is None else x.data_ptr() for x in (rows, positions, targets)]
         fields = [*addresses, positions.stride(0), *columns]
-    values = [v for x in uniforms_of(program) for v in np.reshape(uniforms[x.name], x.size)]
+    values = [
+        v for x in uniforms_of(program) if x.size for v in np.reshape(uniforms[x.name], x.size)
+    ]
     values += [0.0] * (_parameter_slots(program) - len(values))
     with np.errstate(over="ignore"):
         numbers = np.array(values, np.float64 if dtype == torch.float64 else np.float32)
     return struct.pack(f"={words}Q", *fields) + numbers.tobytes()
+
+
+def with_tables(launch: Launch, tensors: Sequence[Tensor]) -> Launch:
+    """Adds the end of the struct, from what ``shared_tensors`` gave, which it keeps alive."""
+    if not tensors:
+        return launch
+    end = struct.pack("=QQq", *(x.data_ptr() for x in tensors), tensors[1].stride(0))
+    return lambda call, rows, _=tensors: launch(call + end, rows)  # type: ignore[misc]
 
 
 def _parameter_slots(program: Signature) -> int:

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import compress
 from typing import NamedTuple
 
-from ee_control.backends.fused.graph import Argmax, Branch, Loop, Statement, Symbol, needed_for
+from ee_control.backends.fused.graph import Branch, Loop, Query, Statement, Symbol, needed_for
 
 # Ending a block costs a little speed, so this is above the length of a seven-joint arm's loop.
 _STATEMENTS_PER_BLOCK = 1600
@@ -59,22 +59,13 @@ class Printer:
 
     def block(self, statements: Sequence[Statement]) -> Iterator[str]:
         statements = list(filter(self.computed_by, statements))
-        # An array's entry is stored as soon as it is known, or it would be spilled first.
-        stores: dict[Symbol, list[str]] = {}
-        for array in (a for x in statements if isinstance(x, Argmax) for a in x.arrays):
-            if array in self.needed:
-                yield f"    real {name_of(array)}[{len(array.args)}];"
-                for place, x in enumerate(array.args):
-                    stores.setdefault(x, []).append(f"{name_of(array)}[{place}] = {name_of(x)}")
         for count, statement in enumerate(statements, start=1):
             if isinstance(statement, Loop):
                 yield from indented(self._loop(statement))
             elif isinstance(statement, Branch):
                 yield from indented(self._branch(statement))
-            elif isinstance(statement, Argmax):
-                others = (y for a in statement.arrays for x in a.args for y in stores.pop(x, ()))
-                yield from (f"    {store};" for store in others)
-                yield from indented(self._argmax(statement))
+            elif isinstance(statement, Query):
+                yield from indented(self._query(statement))
             else:
                 name = name_of(statement)
                 if count % _STATEMENTS_PER_BLOCK == 0:
@@ -82,7 +73,6 @@ class Printer:
                 elif count % _STATEMENTS_PER_SHORT_BLOCK == 0:
                     yield f"    EE_END_SHORT_BLOCK(before_{name})"
                 yield f"    const {type_of(statement)} {name} = {_expression(statement)};"
-                yield from (f"    {store};" for store in stores.pop(statement, ()))
 
     def stores(self) -> Iterator[str]:
         for slot, result in enumerate(self._results):
@@ -100,24 +90,14 @@ class Printer:
             yield from (f"    {name_of(v)} = {name_of(v.args[side])};" for v in variables)
         yield "}"
 
-    def _argmax(self, argmax: Argmax) -> Iterator[str]:
-        best, *winner = map(name_of, argmax.variables)
-        least, *scores = map(name_of, argmax.variables[0].args)
-        yield f"real {best} = {least}, {', '.join(f'{x} = EE_REAL(0)' for x in winner)};"
-        for (table, body), score in zip(argmax.loops, scores):
-            numbers = ", ".join(str(int(index)) for row in table for index in row)
-            yield f"EE_ROLLED for (int place = 0; place < {len(table)}; ++place) {{"
-            yield f"    static const int table[] = {{{numbers}}};"
-            yield f"    const int *const row = table + place * {len(winner)};"
-            yield from self.block(body)
-            yield f"    const flag wins = ee_less({best}, {score});"
-            yield "    if (EE_RARELY(ee_any(wins))) {"
-            for column, x in enumerate(winner):
-                yield f"        {x} = ee_where(wins, EE_REAL(row[{column}]), {x});"
-            yield "    }"
-            # Adding the product keeps a NaN.
-            yield f"    {best} = ee_maximum({best}, {score}) + EE_REAL(0) * {score};"
-            yield "}"
+    def _query(self, query: Query) -> Iterator[str]:
+        first, count = name_of(query.variables[0]), len(query.variables)
+        arguments = ", ".join(map(name_of, query.variables[0].args)) or "EE_REAL(0)"
+        yield f"real {first}_in[] = {{{arguments}}}, {first}_out[{count}];"
+        yield f"EE_QUERY({query.name}, {first}_in, {first}_out)"
+        for index, variable in enumerate(query.variables):
+            if variable in self.needed:
+                yield f"const real {name_of(variable)} = {first}_out[{index}];"
 
     def _loop(self, loop: Loop) -> Iterator[str]:
         yield from declarations(self.computed_by(loop))
@@ -129,6 +109,7 @@ class Printer:
         """The last pass leaves before it computes what only another pass would read."""
         variables = self.computed_by(loop)
         read_outside = {x for s in self.needed if s.number not in loop.numbers for x in s.args}
+        read_outside &= self.needed
         kept = [v for v in variables if v in read_outside or v in self._results]
         early = needed_for([v.args[1] for v in (variables[0], *kept)], known=variables)
         for statement in reversed(loop.body):
@@ -165,18 +146,14 @@ def _expression(symbol: Symbol) -> str:
         return f"in[{symbol.value}]"
     if symbol.op == "parameter":
         return f"EE_REAL(parameter[{symbol.value}])"
-    if symbol.op == "part":
-        return "{} + row[{}] * {}".format(name_of(symbol.args[0]), *symbol.value)
     return _SPELLINGS[symbol.op].format(*map(name_of, symbol.args))
 
 
 def type_of(symbol: Symbol) -> str:
-    return "flag" if symbol.is_flag else "real *" if symbol.op == "part" else "real"
+    return "flag" if symbol.is_flag else "real"
 
 
 def name_of(symbol: Symbol) -> str:
-    if symbol.op == "entry":
-        return f"{name_of(symbol.args[0])}[{symbol.value}]"
     if symbol.op != "constant":
         return f"v{symbol.number}"
     if symbol.is_flag:
@@ -205,13 +182,13 @@ class Resumable(NamedTuple):
 
 
 def print_resumable(statements: Sequence[Statement], results: Sequence[Symbol]) -> Resumable:
-    """``print_body`` with one loop resumable: one that searches tables, or else the first."""
+    """``print_body`` with one loop resumable: one that checks collisions, or else the first."""
     printer = Printer(results)
     statements = [x for x in statements if printer.computed_by(x)]
     places = [i for i, x in enumerate(statements) if isinstance(x, Loop)]
     if not places:
         return Resumable("\n".join([*printer.block(statements), *printer.stores()]))
-    place = max(places, key=lambda i: _searches_tables(statements[i]))
+    place = max(places, key=lambda i: _checks_collisions(statements[i]))
     before, loop, after = statements[:place], statements[place], statements[place + 1 :]
     assert isinstance(loop, Loop)
 
@@ -221,7 +198,9 @@ def print_resumable(statements: Sequence[Statement], results: Sequence[Symbol]) 
     read_later, is_changing = set(results), set(changing)
     for symbol in printer.needed:
         if symbol.number >= loop.numbers.start:
-            read_later.update(symbol.args[1:] if symbol in is_changing else symbol.args)
+            read_later.update(
+                symbol.args[symbol in is_changing or symbol.op == "with_gradient_of" :]
+            )
     own = [x for x in before if not (isinstance(x, Symbol) and x in shared)]
     fixed = [symbol for x in own for symbol in printer.computed_by(x) if symbol in read_later]
     names = [*(f"kept_{name_of(x)}" for x in fixed), *map(name_of, changing)]
@@ -253,14 +232,16 @@ def print_resumable(statements: Sequence[Statement], results: Sequence[Symbol]) 
         yield from printer.stores()
 
     text = "\n".join(lines())
-    # A search costs far more than moving a row, and most rows need only one.
+    # A check costs far more than moving a row, and most rows need only one.
     return (
-        Resumable(text, len(saved), 1, 4) if _searches_tables(loop) else Resumable(text, len(saved))
+        Resumable(text, len(saved), 1, 4)
+        if _checks_collisions(loop)
+        else Resumable(text, len(saved))
     )
 
 
-def _searches_tables(loop: Statement) -> bool:
-    return isinstance(loop, Loop) and any(isinstance(x, Argmax) for x in loop.body)
+def _checks_collisions(loop: Statement) -> bool:
+    return isinstance(loop, Loop) and any(isinstance(x, Query) for x in loop.body)
 
 
 def _shared_by_all_rows(statements: Sequence[Statement]) -> dict[Symbol, None]:

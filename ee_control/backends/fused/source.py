@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass
 from functools import cache, lru_cache
 from importlib import resources
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from numpy.polynomial import Chebyshev, Polynomial
@@ -16,8 +16,11 @@ from ee_control.backends.fused.adjoint import pull_back
 from ee_control.backends.fused.graph import Statement, Symbol
 from ee_control.backends.fused.printer import Resumable, print_body, print_resumable
 from ee_control.backends.fused.trace import Tracer, flatten
+from ee_control.control.collision import sweep
 from ee_control.mechanics.kinematics import Model
+from ee_control.program import tables
 from ee_control.program.fields import Field, Program, arguments_of, uniforms_of
+from ee_control.robot.collision import gjk
 
 # For each: the end of its reduced range, and its Taylor series in the argument's square.
 _SERIES = {
@@ -82,6 +85,7 @@ def kernel_source(
             *series_macros(torch.finfo(dtype).eps),
             _fragment(f"{target}_types.h"),
             _fragment("common.h"),
+            *_queries(program),
             row_function(program, dtype, target),
             _fragment(f"{target}_entry.h"),
         ]
@@ -91,16 +95,19 @@ def kernel_source(
 @lru_cache(maxsize=64)
 def row_function(signature: Program | Reversed, dtype: torch.dtype, target: str = "cuda") -> str:
     statements, results = _traced(signature, dtype)
-    opening = "EE_INLINE void ee_row(const scalar *parameter, const real *in, real *out"
+    opening = "EE_INLINE void ee_row(const ee_call *call, const real *in, real *out"
+    parameters = "    const scalar *parameter = call->parameter;"
     if target == "cuda":
-        return f"{opening}) {{\n{print_body(statements, results)}\n}}\n"
+        return (
+            f"{opening}, long long row) {{\n{parameters}\n{print_body(statements, results)}\n}}\n"
+        )
     if isinstance(signature, Reversed):  # Its loops read each other's passes.
         body, *sizes = Resumable(print_body(statements, results))
     else:
         body, *sizes = print_resumable(statements, results)
     macros = [f"#define EE_{name.upper()} {x}" for name, x in zip(Resumable._fields[1:], sizes)]
     queues = "\n".join([*macros, _fragment("cpu_queues.h")])
-    return f"{queues}\n{opening}, ee_tile *tile) {{\n{body}\n}}\n"
+    return f"{queues}\n{opening}, ee_tile *tile) {{\n{parameters}\n{body}\n}}\n"
 
 
 def _traced(
@@ -118,6 +125,42 @@ def _traced(
         inputs, cotangents = given[: -len(real)], given[-len(real) :]
         results = pull_back(tracer.graph, tracer.graph.statements[:], real, cotangents, inputs)
     return tracer.graph.statements, results
+
+
+def _queries(program: Program | Reversed) -> list[str]:
+    """The collision queries, with the layout and the constants that the reference has."""
+    fields = arguments_of(program)
+    places = [index for index, field in enumerate(fields) if field.kind == "table"]
+    if not places:
+        return []
+    numbers: dict[str, Any] = {"NUMBERS": places[0], "JOINTS": fields[0].size}
+    for name in (
+        "Header",
+        "Check",
+        "Group",
+        "Pair",
+        "Step",
+        "Part",
+        "Kind",
+        "Tree",
+        "Leaf",
+        "Contact",
+    ):
+        numbers.update({f"{name.upper()}_{x.name}": int(x) for x in getattr(tables, name)})
+    numbers.update(
+        {f"{x.__name__.upper()}_SIZE": len(x) for x in (tables.Check, tables.Group, tables.Pair)}
+    )
+    numbers.update(
+        {f"GJK_{x}": getattr(gjk, x) for x in ("ITERATIONS", "PUSHES", "TOUCHING_M", "PUSH_M")}
+    )
+    for name in ("REMAINDER", "ROUNDING_M", "MOST_PLANES", "HEADING_IN", "NO_DISTANCE_M"):
+        numbers[name] = getattr(sweep, name)
+    for name in ("SHARES", "TO_CONTROL_VALUES"):
+        numbers[name] = (
+            "{" + ", ".join(f"(scalar){x!r}" for x in getattr(sweep, name).ravel().tolist()) + "}"
+        )
+    numbers["FEW_VERTICES"] = tables.FEW_VERTICES
+    return [*(f"#define EE_{name} {x}" for name, x in numbers.items()), _fragment("contacts.h")]
 
 
 def _fragment(name: str) -> str:

@@ -15,12 +15,12 @@ from ee_control.program.arrays import (
     CapturedValue,
     Invariants,
     Results,
-    Search,
     State,
     arrays_in,
     map_arrays,
 )
 from ee_control.program.fields import Field
+from ee_control.program.tables import Contact
 
 # More would each wait in memory for their sum, where they should be fused with it.
 _MOST_PRODUCTS_AT_ONCE = 128
@@ -187,9 +187,16 @@ class Tracer:
             picked = self.where(self.less_equal(index, place), x[place], picked)
         return picked
 
-    def argmax(self, searches: Sequence[Search], least: Array) -> Results:
-        best, *row = self.graph.argmax(searches, least)
-        return best, _objects(row)
+    def has_bad_numbers(self, world: Any, numbers: Array) -> Array:
+        return self.less(0.0, self.graph.query("has_bad_numbers", [], 1)[0])
+
+    def nearest(self, world: Any, numbers: Array, *arrays: Array) -> Array:
+        return _objects(self.graph.query("nearest", flatten(arrays), Contact.SIZE))
+
+    def contact(self, world: Any, numbers: Array, *arrays: Array) -> Array:
+        *others, active = arrays
+        arguments = flatten([*others, self.where(active, 1.0, 0.0)])
+        return _objects(self.graph.query("contact", arguments, Contact.SIZE))
 
     def iterate(
         self,

@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ee_control.control.collision.sweep import LinearMotion, Robot, Start
+from ee_control.control.collision.sweep import Robot, Start
 from ee_control.control.problem import Bounds, Problem, Task, evaluate
 from ee_control.mechanics.kinematics import Model, Pose, move_between
 from ee_control.program.arrays import Array, Arrays, Results, gram, pieces
@@ -105,9 +105,9 @@ def _iteration(
 ) -> _Search:
     change = at.candidate - fixed.q
     is_first, may_correct = (xp.less(at.iterations, x) for x in (1.0, float(_CORRECTIONS)))
-    way, least_m = LinearMotion(robot, fixed.start, change), xp.where(is_first, 0.0, -_NEAR_M)
-    worst_m, pair = way.worst(least_m)
-    is_clear = at.active & xp.less_equal(worst_m, 0.0)  # A NaN fails the comparison.
+    least_m = xp.where(is_first, 0.0, -_NEAR_M)
+    worst = robot.worst(fixed.start, change, least_m, at.active)
+    is_clear = at.active & xp.less_equal(worst.depth, 0.0)
     is_clear = is_clear & xp.less(xp.sum(xp.abs(change)), xp.constant(1e6))
     goes_on = xp.unless(at.active, is_clear & is_first)
     zero = xp.constant(0.0)
@@ -115,8 +115,8 @@ def _iteration(
     unchanged += (at.most_retreat_m, xp.flags(False), zero)
 
     def corrected() -> Results:
-        is_near, nothing = xp.less(least_m, worst_m), (least_m, 0.0, 0.0, 0.0)
-        linear = zip(way.linearised(pair), nothing)
+        is_near, nothing = xp.less(least_m, worst.depth), (least_m, 0.0, 0.0, 0.0)
+        linear = zip((*robot.linearised(fixed.start, change, worst), worst.within_m), nothing)
         depth, gradient, normal, within_m = (xp.where(is_near, *each) for each in linear)
         retreat_m = xp.minimum(within_m, at.most_retreat_m)
         buffer_m = _BUFFER_M + _BUFFER_SHARE * xp.abs(depth) + retreat_m

@@ -2,63 +2,67 @@
 
 from __future__ import annotations
 
-import itertools
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
+import torch
 
 from ee_control.control.collision.avoidance import ITERATIONS, avoid
-from ee_control.control.collision.obstacles import Obstacle, in_base
-from ee_control.control.collision.shapes import FIELDS, SHAPES, Attached, Box, Plane, Shape
-from ee_control.control.collision.sweep import Drives, Robot, Start, pairs_of
+from ee_control.control.collision.shapes import SHAPES, Mesh, Plane, Shape, Sphere, leaves_of
+from ee_control.control.collision.sweep import Drives, Robot, Start
+from ee_control.control.collision.world import NO_SCENE, world_of
 from ee_control.control.parameters import (
     NOT_NEGATIVE,
     Numeric,
     Param,
     Range,
     Use,
+    read_numbers,
     read_switch,
     require,
 )
-from ee_control.control.problem import (
-    Bounds,
-    JointMove,
-    Problem,
-)
+from ee_control.control.problem import Arm, Bounds, JointMove, Problem
 from ee_control.control.term import Row, Spec, Stage, Term
 from ee_control.errors import InputError
-from ee_control.program.arrays import Arrays
+from ee_control.program.arrays import Array, Arrays
 from ee_control.program.fields import Field, Values
 from ee_control.program.per_env import PerEnv
+from ee_control.program.tables import Gathered, World
+from ee_control.robot import tree
+from ee_control.robot.bodies import Body
 from ee_control.robot.chain import Chain
-from ee_control.robot.collision.model import CollisionModel, Hull, collision_model
-from ee_control.robot.tree import pose_matrix
+from ee_control.robot.collision.model import (
+    CollisionModel,
+    Link,
+    collision_model,
+    read_description,
+    with_tools,
+)
+from ee_control.robot.collision.pairs import MOST_MARGIN_M, Pair
 
 if TYPE_CHECKING:
     from ee_control.control.settings import Settings
 
 STATIC = "static"
 LAGGING_DRIVES = Drives(
-    margin_m_per_square_rad=0.08, most_added_margin_m=0.04, braking_m=0.04, most_retreat_m=0.01
+    margin_per_square_rad=0.07, most_added_margin=0.035, braking=0.035, most_retreat_m=0.01
 )
 """For the modes. Chosen on the Panda with ManiSkill's gains, under random and held actions."""
-Tools = tuple[tuple[Hull, ...], ...]
-_MOST_SELF_MARGIN_M = 0.05  # The fit drops the pairs of links that never come much nearer.
-_UNSEEN_M = 0.02  # A pair's least distance comes from samples, so the true one may be lower.
 
 
 @dataclass(frozen=True)
 class NamedActor:
-    """One of ManiSkill's actors. Only its name is kept, as reconfiguring builds it anew."""
+    """One of ManiSkill's actors or articulations, or one link of such. Only the names are kept, as
+    reconfiguring builds it anew."""
 
     actor: str
+    link: str | None = None
 
 
-def _read_obstacles(value: Any) -> tuple[Shape | NamedActor, ...] | str | None:
+def _read_obstacles(value: Any) -> tuple[Shape | NamedActor | str, ...] | str | None:
     if isinstance(value, str):
         require(value == STATIC)
         return STATIC
@@ -66,38 +70,14 @@ def _read_obstacles(value: Any) -> tuple[Shape | NamedActor, ...] | str | None:
     return tuple(map(_read_obstacle, value)) or None
 
 
-def _read_tool_shapes(value: Any) -> tuple[Any, ...] | None:
-    """Shapes for every tip, or a tuple of them for each."""
-    require(isinstance(value, (list, tuple)))
-    if value and all(isinstance(x, (list, tuple)) for x in value):
-        return tuple(tuple(map(_read_tool_shape, each)) for each in value)
-    return tuple(map(_read_tool_shape, value)) or None
-
-
-def needs_scene(obstacles: Any) -> bool:
-    return obstacles == STATIC or any(isinstance(x, NamedActor) for x in obstacles or ())
-
-
-def as_json(obstacle: Shape | NamedActor) -> dict[str, Any]:
-    """For ``json.dumps``. A shape reads back from this."""
-    kind = {"shape": type(obstacle).__name__} if isinstance(obstacle, Shape) else {}
-    return {**kind, **vars(obstacle)}
-
-
-def _per_env_fields(obstacles: Any) -> dict[str, PerEnv]:
-    shapes = enumerate(obstacles if isinstance(obstacles, tuple) else ())
-    return {
-        f"obstacles[{index}].{name}": value
-        for index, shape in shapes
-        for name, value in (vars(shape) if isinstance(shape, Shape) else {}).items()
-        if isinstance(value, PerEnv)
-    }
-
-
-def _read_obstacle(value: Any) -> Shape | NamedActor:
-    if hasattr(value, "px_body_type"):
+def _read_obstacle(value: Any) -> Shape | NamedActor | str:
+    if isinstance(value, NamedActor) or (isinstance(value, str) and value == STATIC):
+        return value
+    if hasattr(value, "articulation"):
+        return NamedActor(value.articulation.name, value.name)
+    if hasattr(value, "px_body_type") or hasattr(value, "links_map"):
         return NamedActor(value.name)
-    return value if isinstance(value, NamedActor) else _read_shape(value)
+    return _read_shape(value)
 
 
 def _read_shape(value: Any) -> Shape:
@@ -108,24 +88,65 @@ def _read_shape(value: Any) -> Shape:
     return shape
 
 
+def _read_tool_shapes(value: Any) -> tuple[Any, ...] | None:
+    """Shapes for every tip, or a tuple of them for each."""
+    require(isinstance(value, (list, tuple)))
+    if value and all(isinstance(x, (list, tuple)) for x in value):
+        return tuple(tuple(map(_read_tool_shape, each)) for each in value)
+    return tuple(map(_read_tool_shape, value)) or None
+
+
 def _read_tool_shape(value: Any) -> Shape:
     shape = _read_shape(value)
-    if isinstance(shape, Plane) or _per_env_fields((shape,)):
+    if isinstance(shape, Plane) or shape.per_env_fields():
         raise InputError(f"The setting tool_shapes must be {TOOL_SHAPES.wanted}, not {shape!r}.")
     return shape
 
 
+def _read_pairs(value: Any) -> tuple[tuple[str, str], ...] | None:
+    require(isinstance(value, (list, tuple)) and all(isinstance(x, (list, tuple)) for x in value))
+    pairs = [(getattr(a, "name", a), getattr(b, "name", b)) for a, b in value]
+    require(all(isinstance(name, str) for pair in pairs for name in pair))
+    return tuple(pairs) or None
+
+
+def _read_positions(value: Any) -> dict[str, float] | None:
+    require(isinstance(value, Mapping) and all(isinstance(name, str) for name in value))
+    return {name: read_numbers(x, np.isfinite, 0) for name, x in value.items()} or None
+
+
+def listed(obstacles: Any) -> tuple[Any, ...]:
+    """The setting as a tuple."""
+    return (STATIC,) if obstacles == STATIC else obstacles or ()
+
+
+def in_scene(obstacles: Any) -> list[NamedActor | str]:
+    """Those that only a simulator can find."""
+    return [x for x in listed(obstacles) if not isinstance(x, Shape)]
+
+
+def as_json(obstacle: Shape | NamedActor) -> dict[str, Any]:
+    """For ``json.dumps``. A shape reads back from this."""
+    kind = {"shape": type(obstacle).__name__} if isinstance(obstacle, Shape) else {}
+    own = ((k, x.tolist() if isinstance(x, np.ndarray) else x) for k, x in vars(obstacle).items())
+    return {**kind, **{name: x for name, x in own if x is not None}}
+
+
 class _Obstacles(Param):
     def per_envs_in(self, value: Any) -> dict[str, PerEnv]:
-        return _per_env_fields(value)
+        return {
+            f"obstacles[{index}].{name}": field
+            for index, shape in enumerate(listed(value))
+            for name, field in (shape.per_env_fields() if isinstance(shape, Shape) else {}).items()
+        }
 
 
 OBSTACLES = _Obstacles(
     "obstacles",
     "What the robot's links keep clear of, in the base frame.",
     Use.IK,
-    wanted="a list of Plane, Box, Sphere and Capsule. In ManiSkill it may also hold actors, or be "
-    "'static'",
+    wanted="a list of Plane, Box, Sphere, Capsule, Cylinder and Mesh. In ManiSkill it may also "
+    "hold actors, articulations and links, and be or hold 'static'",
     reader=_read_obstacles,
 )
 SELF_COLLISION = Param(
@@ -141,10 +162,25 @@ MARGIN = Numeric(
 )
 TOOL_SHAPES = Param(
     "tool_shapes",
-    "What the hand holds, in the tip's frame. It keeps clear as the links do.",
+    "What the hand holds, in the tip's frame. It keeps clear as a link called 'tool'.",
     Use.IK,
-    wanted="a list of constant Box, Sphere and Capsule, or one such list for each tip",
+    wanted="a list of constant shapes other than Plane, or one such list for each tip",
     reader=_read_tool_shapes,
+)
+ALLOWED = Param(
+    "allowed_collisions",
+    "Links and obstacles that may touch. The third in the list of obstacles is 'obstacles[2]'.",
+    Use.IK,
+    wanted="a list of pairs of names",
+    reader=_read_pairs,
+)
+LOCKED_JOINTS = Param(
+    "locked_joints",
+    "Where collision avoidance takes the joints off the chain to be, such as fingers: by default "
+    "nearest to zero, and in ManiSkill where they are.",
+    Use.IK,
+    wanted="a dict of finite numbers by joint name",
+    reader=_read_positions,
 )
 
 
@@ -152,53 +188,119 @@ def model_from_file(chain: Chain, settings: Settings) -> CollisionModel | None:
     """Without a simulator, the robot's geometry is in its chain's file."""
     if not settings.avoids_collisions:
         return None
-    if needs_scene(settings[OBSTACLES.name]):
+    if in_scene(settings[OBSTACLES.name]):
         raise InputError(
             "Only in ManiSkill can the setting obstacles hold actors or be 'static'. Here it must "
-            "be a list of Plane, Box, Sphere and Capsule."
+            "be a list of Plane, Box, Sphere, Capsule, Cylinder and Mesh."
         )
-    return _model_of(chain, id(chain._file), tools_of(chain, settings))
+    return model_for(chain, settings, _Reading(chain._file))
+
+
+class _Reading:
+    """A chain that is read again may be equal, although its meshes have changed. This tells those
+    apart, and stays the same for a chain's copies."""
+
+    description = None
+
+    def __init__(self, file: Any) -> None:
+        self._file = file
+
+    def __hash__(self) -> int:
+        return id(self._file)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Reading) and other._file is self._file
+
+
+def model_for(chain: Chain, settings: Settings, robot: Any) -> CollisionModel:
+    """``robot`` is hashable, and has a ``description``, or None for that of the chain's file."""
+    tools, tips = settings[TOOL_SHAPES.name] or (), chain.tips
+    if tools and isinstance(tools[0], Shape):
+        tools = (tools,) * len(tips)
+    if tools and len(tools) != len(tips):
+        raise InputError(
+            f"The setting tool_shapes has {len(tools)} lists, but must have one for each of "
+            f"{', '.join(tips)}."
+        )
+    locked = tuple(sorted((settings[LOCKED_JOINTS.name] or {}).items()))
+    model = _model(chain, robot, locked, settings[SELF_COLLISION.name], tools)
+    if not model.links:
+        source = (robot.description or read_description(chain))[0]
+        raise source.error("No link has collision geometry, so there is nothing to keep clear.")
+    return model
+
+
+@lru_cache(maxsize=16)
+def _model(chain: Chain, robot: Any, locked: Any, with_pairs: bool, tools: Any) -> CollisionModel:
+    if not tools:
+        return collision_model(chain, robot.description, dict(locked), with_pairs)
+    # A mesh in the hand counts as its hull.
+    hulls = ([replace(x, faces=None) if isinstance(x, Mesh) else x for x in own] for own in tools)
+    shapes = [[tree.Shape(x.vertices[0], x.radius_m) for x in map(leaves_of, own)] for own in hulls]
+    return with_tools(_model(chain, robot, locked, with_pairs, ()), chain, shapes, with_pairs)
+
+
+@dataclass(frozen=True)
+class _Table(Numeric):
+    """The ``World``, or with ``is_per_env`` its ``Gathered``."""
+
+    is_per_env: bool = False
+    bodies: tuple[Body, ...] = ()
+
+    def fitted(self, arm: Arm, value: Any) -> tuple[Any, Any]:
+        return _TableInput(self, arm), value
+
+
+class _TableInput(NamedTuple):
+    param: _Table
+    arm: Arm
+
+    @property
+    def field(self) -> Field:
+        source: Any = "per_env" if self.param.is_per_env else "uniform"
+        return Field(self.param.name, (0,), source, "table")
+
+    def probe_value(self, rng: np.random.Generator, rows: int) -> Any:
+        if self.param.is_per_env:
+            return rng.uniform(-0.4, 0.4, (rows, 3))
+        return _probe_world(self.param.bodies, self.arm.joints)
+
+    def checked(self, xp: Arrays, values: Values) -> tuple[Array, Array | None]:
+        own = values[self.param.name]
+        return own, xp.has_bad_numbers(values[WORLD], own) if self.param.is_per_env else None
 
 
 @lru_cache(maxsize=8)
-def _model_of(chain: Chain, reading: int, tools: Tools) -> CollisionModel:
-    """A chain that is read again may be equal, although its meshes have changed. ``reading`` tells
-    those apart, and stays the same in a chain's copies."""
-    return collision_model(chain, tools)
+def _probe_world(bodies: tuple[Body, ...], joints: int) -> World:
+    """Round shapes with small cores, since rounding can decide how two cores that overlap part."""
+    cores = np.random.default_rng(0).uniform(-0.002, 0.002, (len(bodies) + 1, 6, 3)) + np.array(
+        [0.03, 0.02, 0]
+    )
+    links = [Link("", body, (tree.Shape(core, 0.04),)) for body, core in enumerate(cores, start=-1)]
+    model = CollisionModel(bodies, tuple(links), (), (Pair(0, len(bodies)),))
+    obstacles = Plane((0, 0, -0.1), (0.1, 0.2, 1)), Sphere(PerEnv(torch.zeros(1, 3)), 0.1)
+    return world_of.__wrapped__(model, joints, obstacles, True, ())[0]
 
 
-def tools_of(chain: Chain, settings: Settings) -> Tools:
-    given, tips = settings[TOOL_SHAPES.name] or (), chain.tips
-    if given and isinstance(given[0], Shape):
-        given = (given,) * len(tips)
-    if given and len(given) != len(tips):
-        raise InputError(
-            f"The setting tool_shapes has {len(given)} lists, but must have one for each of "
-            f"{', '.join(tips)}."
-        )
-    return tuple(tuple(map(_hull, each)) for each in given)
+WORLD, NUMBERS = "world", "numbers of obstacles"
 
 
-def _hull(shape: Any) -> Hull:
-    if type(shape) is not Box:
-        *points, radius_m = vars(shape).values()
-        return Hull(tuple(points), radius_m)
-    position, half_size, quaternion = map(np.array, vars(shape).values())
-    pose = pose_matrix(position, quaternion / np.linalg.norm(quaternion))
-    corners = np.array(list(itertools.product((-1, 1), repeat=3))) * half_size
-    return Hull(tuple(map(tuple, (corners @ pose[:3, :3].T + pose[:3, 3]).tolist())))
+def world_for(spec: Spec) -> tuple[World, Gathered]:
+    assert spec.collision_model is not None
+    obstacles, allowed = listed(spec[OBSTACLES.name]), spec[ALLOWED.name] or ()
+    own = spec.collision_model, spec.arm.joints, obstacles, spec[SELF_COLLISION.name], allowed
+    return world_of(*own, spec["scene"] or NO_SCENE)
 
 
 @dataclass(frozen=True)
 class Clearance(Term):
     """Measures the targets, and leaves them as they are."""
 
-    model: CollisionModel
-    obstacles: tuple[Obstacle, ...]
+    bodies: tuple[Body, ...]
     drives: Drives
 
     stage, rank = Stage.FILTER, 2
-    outputs = (Field("clearance"),)
+    outputs = (Field("clearance"), Field("nearest", (2,)))
 
     @classmethod
     def of(cls, spec: Spec) -> Term | None:
@@ -206,24 +308,33 @@ class Clearance(Term):
             return None
         # The way from a random start means nothing, so solve_ik only measures its answers.
         kind = Clearance if spec.use is Use.SOLVE_IK else Avoidance
-        model = model._replace(pairs=_pairs_to_check(model, spec))
-        return kind(spec.arm, model, _obstacles_of(spec)[0], Drives(*spec["drives"] or ()))
+        return kind(spec.arm, model.bodies, Drives(*spec["drives"] or ()))
 
     def values(self, spec: Spec) -> Mapping[Numeric, Any]:
-        valid = Range("", 0.0, _MOST_SELF_MARGIN_M if self.model.pairs else 1e3, True, True)
-        margin = replace(MARGIN, uses=Use.NONE, valid=valid)
-        return {**_obstacles_of(spec)[1], margin: spec[MARGIN.name]}
+        margin, most_m = spec[MARGIN.name], MOST_MARGIN_M if spec[SELF_COLLISION.name] else 1e3
+        if isinstance(margin, float) and margin > most_m == MOST_MARGIN_M:
+            raise InputError(
+                f"With self_collision, the setting collision_margin must be at most {most_m} m, "
+                f"not {margin}. Make the obstacles larger instead."
+            )
+        # Only a PerEnv is checked in the kernel.
+        valid = Range("", 0.0, most_m, True, True) if isinstance(margin, PerEnv) else NOT_NEGATIVE
+        world, numbers = world_for(spec)
+        return {
+            _Table(WORLD, bodies=self.bodies): world,
+            _Table(NUMBERS, is_per_env=True): numbers,
+            replace(MARGIN, uses=Use.NONE, valid=valid): margin,
+        }
 
     def diagnostics(self, row: Row, move: JointMove) -> Values:
-        if (robot := self._robot(row.xp)) is None:
-            return {"clearance": row.xp.constant(math.inf)}
-        q = row.xp.concat([move.target, move.q_locked])
-        return {"clearance": robot.clearance(q, in_base(row.xp, self.obstacles, row.values))}
+        start = self._start(row, move.target, move.q_locked)
+        return dict(zip(("clearance", "nearest"), self._robot(row).nearest(start)))
 
-    def _robot(self, xp: Arrays) -> Robot | None:
-        """None if nothing can collide."""
-        pairs = pairs_of(self.model, self.arm.joints, tuple(x.kind for x in self.obstacles))
-        return Robot(xp, self.model, pairs, self.arm.joints, self.drives) if pairs.tables else None
+    def _robot(self, row: Row) -> Robot:
+        return Robot(row.xp, self.bodies, self.arm.joints, self.drives, row.values[WORLD])
+
+    def _start(self, row: Row, q: Array, q_locked: Array) -> Start:
+        return Start(row.xp.concat([q, q_locked]), row.values[NUMBERS], row[MARGIN])
 
 
 # The probe makes one correction and its check. More would amplify rounding.
@@ -237,53 +348,17 @@ class Avoidance(Clearance):
         return {**super().values(spec), _CHECKS: ITERATIONS}
 
     def filter(self, row: Row, problem: Problem, move: JointMove) -> JointMove:
-        xp, q, robot = row.xp, move.measured, self._robot(row.xp)
-        if robot is None:
-            return move
+        xp, q = row.xp, move.measured
         assert move.box is not None
         # Staying must always be allowed, even inside a limit's margin.
         lower, upper = xp.minimum(move.box.lower, q), xp.maximum(move.box.upper, q)
         if problem.inverse_max_change is not None:
             most = 1.0 / xp.maximum(problem.inverse_max_change, xp.eps)
             lower, upper = xp.maximum(lower, q - most), xp.minimum(upper, q + most)
-        positions = robot.bodies.positions(xp.concat([q, move.q_locked]))
-        start = Start(positions, in_base(xp, self.obstacles, row.values), row[MARGIN])
         target, is_blocked = avoid(
-            *(xp, robot, row.models, problem, Bounds(lower, upper), start),
+            *(xp, self._robot(row), row.models, problem, Bounds(lower, upper)),
+            self._start(row, q, move.q_locked),
             (q, move.q_locked, move.target),
             row[_CHECKS],
         )
         return move._replace(target=target, is_blocked=is_blocked)
-
-
-def _obstacles_of(spec: Spec) -> tuple[tuple[Obstacle, ...], dict[Numeric, Any]]:
-    """What is compiled of them, and their numbers. Those on one actor share its pose."""
-    given = (x for x in spec[OBSTACLES.name] or () if isinstance(x, Shape))
-    compiled, values, shared = [], {}, dict[PerEnv, str]()
-    for index, obstacle in enumerate((*given, *(spec["actor_obstacles"] or ()))):
-        shape, *poses = obstacle if isinstance(obstacle, Attached) else (obstacle,)
-        fields = []
-        for own, value in (*vars(shape).items(), *zip(Attached._fields[1:], poses)):
-            name = f"obstacles[{index}].{own}"
-            first = name if own in vars(shape) else shared.setdefault(value, name)
-            if first == name:
-                values[replace(FIELDS.get(own) or FIELDS[own.partition("_")[2]], name=name)] = value
-            fields.append((own, first))
-        compiled.append(Obstacle(type(shape).__name__, tuple(fields)))
-    return tuple(compiled), values
-
-
-def _pairs_to_check(model: CollisionModel, spec: Spec) -> Any:
-    margin = spec[MARGIN.name]
-    if not spec[SELF_COLLISION.name]:
-        return ()
-    if isinstance(margin, PerEnv):
-        margin = _MOST_SELF_MARGIN_M
-    elif margin > _MOST_SELF_MARGIN_M:
-        raise InputError(
-            f"With self_collision, the setting collision_margin must be at most "
-            f"{_MOST_SELF_MARGIN_M} m, not {margin}. Make the obstacles larger instead."
-        )
-    # In whole centimetres, so that most changes of the margin compile nothing.
-    within_m = np.ceil(100 * margin - 1e-9) / 100 + _UNSEEN_M
-    return tuple(pair for pair in model.pairs if pair.least_m < within_m)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Callable
 
 import torch
@@ -60,12 +60,36 @@ class EEPosController(ArmController, PDEEPosController):
 
     config: Any
     _adapter: PositionArm
-    diagnostics = _Stored("diagnostics", solution_from)
     _target_qpos, _start_qpos = _Stored("q_target"), _Stored("q_measured")
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._adapter.prepare()
+
+    @property
+    def diagnostics(self) -> Any:
+        arm = self._adapter
+        return arm.store.get("diagnostics", partial(solution_from, values=arm.stepped_with))
+
+    @diagnostics.setter
+    def diagnostics(self, value: Any) -> None:
+        self._adapter.store.set("diagnostics", value)
+
+    def attach(self, actor: Any, env_idx: Any = None, *, tip: str | None = None) -> None:
+        """Tell collision avoidance that the hand holds ``actor``, until ``detach`` or a reset.
+
+        The actor then moves with the hand, in the grasp that it has at each step. It keeps clear of
+        the arm, and may come right up to an obstacle. It is no obstacle itself meanwhile.
+
+        Args:
+            env_idx: The environments, as indices or a mask. By default all.
+            tip: With several tips, the one that holds it. By default the first.
+        """
+        self._adapter.attach(actor, env_idx, tip)
+
+    def detach(self, env_idx: Any = None) -> None:
+        """Undo every ``attach`` in these environments, by default in all."""
+        self._adapter.surroundings.detach(self._adapter.mask_of(env_idx))
 
     def _is_patched(self, name: str) -> bool:
         """Whether someone has replaced a method of stock's that ours would not call."""
@@ -151,6 +175,7 @@ class EEPosController(ArmController, PDEEPosController):
             PDJointPosController.reset(self)
         mask = arm.mask_to_reset()
         arm.restart(arm.states, mask)
+        arm.surroundings.detach(mask)
         if self._is_patched("reset"):
             with resetting(self.scene, [self], mask):
                 super().reset()

@@ -21,19 +21,16 @@ from ee_control.control.parameters import Use
 from ee_control.control.problem import Arm
 from ee_control.control.term import GOAL, Spec, State
 from ee_control.control.terms import action_range
-from ee_control.control.terms.collisions import (
-    LAGGING_DRIVES,
-    STATIC,
-    NamedActor,
-    needs_scene,
-)
+from ee_control.control.terms.collisions import LAGGING_DRIVES, STATIC, in_scene, model_for
 from ee_control.control.terms.geometry import MimicTargets
 from ee_control.control.terms.virtual_target import BlockedTarget
+from ee_control.errors import InputError, unknown_choice
 from ee_control.maniskill import release
 from ee_control.maniskill.arm import graphs, rotation_field, routes, scene
 from ee_control.maniskill.arm.adapter import ArmAdapter
 from ee_control.maniskill.arm.config import LiveFields, as_field_value, takes_quaternion
 from ee_control.maniskill.arm.overrides import Watch
+from ee_control.maniskill.arm.surroundings import Described, Surroundings
 from ee_control.maniskill.simulator import buffers, drives, edits
 from ee_control.maniskill.simulator.articulation import Robots, controlled_robots
 from ee_control.maniskill.simulator.buffers import (
@@ -48,6 +45,7 @@ class PositionArm(ArmAdapter):
     Attributes:
         command: What the mode's action means. Off the kernel's route, the controller takes a goal.
         stock_solver: ManiSkill's ``Kinematics``, once someone has asked for it or assigned it.
+        stepped_with: The parameters of the last step.
         solver_watch: Shows whether that has been edited, if it was built here.
     """
 
@@ -65,30 +63,37 @@ class PositionArm(ArmAdapter):
         self.stock_solver: Any = None
         self.solver_watch: Watch | None = None
         self._has_stepped = False
+        self.stepped_with: Any = {}
         self._use_robots(self._read_robots())
         robot, chain = part.articulation, self.arm.chain
         self.tip_links = [robot.links_map[name] for name in chain.tips]
         self.base_link = robot.links_map[chain.base]
         self.shift_wrapped_targets = drives.target_shifter(robot, part.joints)
         self._drive_lags = drives.DriveLags(robot, self.arm.joint_names)
-        self.collisions = scene.Collisions(self.scene, self.base_link, self.placement.device)
+        links = [self.base_link, *self.tip_links]
+        self.surroundings = Surroundings(robot, links, self.placement.device)
         self._router = routes.Router(self)
 
     # The robot.
 
-    def _what_to_read(self) -> tuple[bool, bool]:
+    def _what_to_read(self) -> tuple[bool, frozenset[str] | None]:
         """Whether the mimic joints, which stock's solvers and the presets that copy them ignore;
-        and whether the joints of other limbs."""
-        return not self.settings.now.preset.is_stock, self.settings.now.avoids_collisions
+        and, if the joints of the fingers and other limbs, those that are locked instead."""
+        now = self.settings.now
+        locked = frozenset(now["locked_joints"] or ()) if now.avoids_collisions else None
+        return not now.preset.is_stock, locked
 
     def _read_robots(self) -> Robots:
-        robot, (wants_mimics, wants_other_limbs) = self.part.articulation, self._what_to_read()
+        robot, (wants_mimics, locked) = self.part.articulation, self._what_to_read()
         tips = self.settings.now["tips"]
         robots = controlled_robots(robot, self.config_as_built, tips, wants_mimics)
-        return scene.with_large_other_joints(robots, robot) if wants_other_limbs else robots
+        if locked is None:
+            return robots
+        self._described = Described(robot, robots)
+        return self._described.with_other_joints(robots, locked)
 
     def _use_robots(self, robots: Robots) -> None:
-        self._what_was_read: tuple[bool, bool] | None = None  # After an error, they are read again.
+        self._what_was_read: Any = None  # After an error, they are read again.
         self._use_arm(Arm(self.settings.now.chain_for(robots.chains[0]), len(self.part.joints)))
         self._robots, device = robots, self.placement.device
         self._of_robots = scene.differences_between(robots, self.arm, device)
@@ -134,7 +139,7 @@ class PositionArm(ArmAdapter):
 
     def current(self) -> ActionController:
         controller = super().current()
-        self.collisions.refresh()
+        self.surroundings.refresh()
         return controller
 
     def _spec(self) -> Spec:
@@ -162,13 +167,17 @@ class PositionArm(ArmAdapter):
             given.update(zip(action_range.BOUNDS, (getattr(part, x) for x in routes.BOUNDS)))
             given[action_range.ROTATION_SCALE.name] = live.rotation_scale
 
-        self.reads_actors, model = needs_scene(settings["obstacles"]), None
-        is_built = bool(self.scene.actors) or self._has_stepped
-        self.collisions.read_actors(settings["obstacles"] or (), is_built)
-        # A kernel without the actors would be of no use.
-        if settings.avoids_collisions and (is_built or not self.reads_actors):
-            model = self.collisions.model(part.articulation, self._robots, self.arm.chain, settings)
-            given.update(drives=tuple(LAGGING_DRIVES), actor_obstacles=self.collisions.attached)
+        self.reads_actors, model = bool(in_scene(settings["obstacles"])), None
+        if settings.avoids_collisions:
+            self.reads_actors |= self.surroundings.has_held
+            model, given["drives"] = (
+                model_for(self.arm.chain, settings, self._described),
+                tuple(LAGGING_DRIVES),
+            )
+        if self.reads_actors and (self.scene.actors or self._has_stepped):
+            given["scene"] = self.surroundings.read(settings)
+        elif self.reads_actors:  # A task builds its actors after the controller.
+            given["allowed_collisions"] = None
 
         terms = self.controller.programs[0].terms.each if hasattr(self, "controller") else ()
         running = {term.param.name: term for term in terms if hasattr(term, "param")}
@@ -210,11 +219,38 @@ class PositionArm(ArmAdapter):
     def _reasons_not_to_export(self) -> list[str]:
         self.current()
         self._see_finished_scene()
-        reasons, obstacles = list(self.route.reasons), self.settings.now["obstacles"]
-        if obstacles == STATIC:
-            return [*reasons, f"obstacles={STATIC!r} stands for the scene's actors"]
-        actors = (x.actor for x in obstacles or () if isinstance(x, NamedActor))
-        return [*reasons, *(f"the obstacle {name!r} is an actor" for name in actors)]
+        reasons = list(self.route.reasons)
+        for x in in_scene(self.settings.now["obstacles"]):
+            static = f"obstacles={STATIC!r} stands for the scene's actors"
+            reasons.append(
+                static if isinstance(x, str) else f"the obstacle {x.actor!r} is an actor"
+            )
+        if self.reads_actors and self.surroundings.has_held:
+            reasons.append("an actor has been attached (describe it by tool_shapes instead)")
+        return reasons
+
+    def attach(self, actor: Any, env_idx: Any, tip: str | None) -> None:
+        tips = self.arm.chain.tips
+        if tip is not None and tip not in tips:
+            raise InputError(unknown_choice("tip", tip, tips))
+        had_held, mask = self.surroundings.has_held, self.mask_of(env_idx)
+        self.surroundings.attach(actor, 0 if tip is None else tips.index(tip), mask)
+        if not had_held:  # From now on the scene is watched.
+            self.watch.expire()
+
+    def mask_of(self, env_idx: Any) -> Tensor:
+        """``(num_envs,)``, from None for all, or from indices or a mask."""
+        count, device = self.scene.num_envs, self.placement.device
+        mask = torch.zeros(count, dtype=torch.bool, device="cpu")
+        try:
+            own = env_idx.tolist() if hasattr(env_idx, "tolist") else env_idx
+            mask[slice(None) if own is None else own] = True
+        except (IndexError, TypeError, RuntimeError, ValueError):
+            raise InputError(
+                f"env_idx must be None, indices below {count}, or a mask of that length; "
+                f"not {env_idx!r}."
+            ) from None
+        return mask.to(device)
 
     def changed_stock_values(self) -> dict[str, Any]:
         """For a recording's note: ``alpha``, and the rotation's scale if it is not as built."""
@@ -293,13 +329,14 @@ class PositionArm(ArmAdapter):
         """The arm's own kernel, or one that takes ``others`` after the arm's state."""
         store = self.store
         if self.reads_actors:
-            self.collisions.refresh()
+            self.surroundings.refresh()
         if store.outputs is not None and not store.assigned:
             state = [as_next_input(store.outputs, name) for name in self._state_names]
         else:
             state = self.state_inputs()
         outputs = kernel(action, *state, *others)
         store.advance(outputs)
+        self.stepped_with = self.controller.values
         self.part._step = 0
         return outputs
 

@@ -129,7 +129,7 @@ class Router:
         own = (
             *("__class__", "_normalize_action", "set_drive_targets", "compute_ik"),
             *("_adapter.stock_solver", "_adapter.settings.current"),
-            *(["_adapter.collisions.scene_state"] if arm.reads_actors else []),
+            *(["_adapter.surroundings.state"] if arm.reads_actors else []),
             *_GOAL_METHODS,
             *_LAYOUT,
             *(f"config.{name}" for name in _CONFIG_FIELDS),

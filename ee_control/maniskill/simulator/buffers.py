@@ -5,9 +5,8 @@ from __future__ import annotations
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any, Callable, NamedTuple, Optional
+from typing import Any, Callable, Optional
 
-import numpy as np
 import torch
 from sapien import physx
 from torch import Tensor
@@ -18,7 +17,6 @@ from ee_control.backends.runtime import PLAIN_TYPES, check_not_freed, in_memory,
 from ee_control.errors import BackendError, InputError
 from ee_control.maniskill import release
 from ee_control.program.fields import Numbers
-from ee_control.program.per_env import PerEnv
 from ee_control.program.storage import lies_in_memory, rows_lie_in_memory
 
 # SAPIEN has no getter for it, and its objects take no new attributes.
@@ -190,12 +188,6 @@ def as_rows(name: str, values: Any, shape: tuple[int, int], device: torch.device
     return rows
 
 
-class WorldPose(NamedTuple):
-    position: PerEnv
-    quaternion: PerEnv
-    """wxyz."""
-
-
 def buffer_address(scene: Any) -> int | None:
     """Of the GPU's poses. Each ``gpu_init`` moves them, and there are none before the first."""
     if not (release.is_gpu_sim(scene) and scene._gpu_sim_initialized):
@@ -203,50 +195,11 @@ def buffer_address(scene: Any) -> int | None:
     return address_of(scene.px.cuda_rigid_body_data)
 
 
-def is_fixed_on_gpu(body: Any) -> bool:
-    """A static body has no row in the buffer, and cannot move once the simulation has started."""
-    return isinstance(body, physx.PhysxRigidStaticComponent)
+def body_poses(scene: Any) -> Tensor | None:
+    """The GPU's ``(R, 13)`` rows, each of which begins with a position and a wxyz quaternion."""
+    return None if buffer_address(scene) is None else scene.px.cuda_rigid_body_data.torch()
 
 
-class BodyPoses:
-    """Good for as long as ``buffer_address`` stays the same."""
-
-    def __init__(self, scene: Any, device: torch.device) -> None:
-        self._scene, self._device = scene, device
-        self._known: dict[tuple[Any, ...], WorldPose] = {}
-        self._from_entities: list[tuple[Any, Any]] = []
-        self._from_buffer: list[tuple[torch.Tensor, torch.Tensor, torch.Tensor]] = []
-
-    def of(self, bodies: Sequence[Any]) -> WorldPose:
-        """For one of SAPIEN's bodies in each environment. All or none are ``is_fixed_on_gpu``."""
-        if (key := tuple(bodies)) not in self._known:
-            with outside_transforms():
-                poses = self._tensor(bodies)
-                self._known[key] = WorldPose(PerEnv(poses[:, :3]), PerEnv(poses[:, 3:7]))
-        return self._known[key]
-
-    def refresh(self) -> None:
-        """Copy those that a kernel cannot read in place."""
-        for row, entity in self._from_entities:
-            pose = entity.pose
-            row[:3], row[3:] = pose.p, pose.q
-        for buffer, rows, poses in self._from_buffer:
-            with in_order(self._scene.px, self._device):
-                torch.index_select(buffer, 0, rows, out=poses)
-
-    def _tensor(self, bodies: Sequence[Any]) -> torch.Tensor:
-        if buffer_address(self._scene) is None or is_fixed_on_gpu(bodies[0]):
-            now = np.array([(*body.entity.pose.p, *body.entity.pose.q) for body in bodies])
-            poses = torch.tensor(now, dtype=DTYPE, device=self._device)
-            if not release.is_gpu_sim(self._scene):
-                self._from_entities += zip(poses.numpy(), (body.entity for body in bodies))
-            return poses
-        buffer: torch.Tensor = self._scene.px.cuda_rigid_body_data.torch()
-        rows = [body.gpu_pose_index for body in bodies]
-        # An actor that was built for all environments at once has evenly spaced rows.
-        spacing = max(rows[1] - rows[0], 1) if rows[1:] else 1
-        if rows == list(range(rows[0], rows[-1] + 1, spacing)):
-            return buffer[rows[0] : rows[-1] + 1 : spacing]
-        index = torch.tensor(rows, device=self._device)
-        self._from_buffer.append((buffer, index, buffer[index]))
-        return self._from_buffer[-1][2]
+def pose_row(body: Any) -> int | None:
+    """A static body has none, and cannot move once the simulation has started."""
+    return None if isinstance(body, physx.PhysxRigidStaticComponent) else body.gpu_pose_index

@@ -2,51 +2,39 @@
 
 from __future__ import annotations
 
+import hashlib
 import itertools
-from collections.abc import Mapping, Sequence
-from functools import lru_cache
-from typing import Any, NamedTuple, Union
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import sapien
 from sapien import physx
-from trimesh.bounds import oriented_bounds
 
+from ee_control.control.collision.shapes import CYLINDER_SIDES
+from ee_control.control.collision.table import HALF_SPACE, Leaves
 from ee_control.errors import InputError
 from ee_control.maniskill.simulator.articulation import pose_matrix_of, read_tree, tree_with_mimics
-from ee_control.robot.collision.model import Description, Point
+from ee_control.robot.collision.model import Description
 from ee_control.robot.tree import Geometry, Mimic, Shape
 
 _X_AXIS = 0
 """PhysX's capsules and cylinders lie along it, and its planes face it."""
-_SLENDER = 2.44
-"""The half length, in radii, from which a cylinder's capsule has less volume than its box."""
+_Z_ALONG_X = sapien.Pose(q=np.array([1, 0, 1, 0]) / np.sqrt(2))
+_SIZES = ("half_size", "radius", "half_length", "scale", "vertices", "triangles")
 
 
-class Plane(NamedTuple):
-    position: Point
-    normal: Point
+class Shapes(NamedTuple):
+    """One plane of a body, or all of its other shapes."""
 
+    each: Sequence[Any]
+    key: bytes
+    """The same for equal ones, of which thousands of environments may have a copy each."""
+    offset: Any = None
+    """For a plane, the pose in its body whose z axis is the normal."""
 
-class Box(NamedTuple):
-    position: Point
-    half_size: Point
-    quaternion: Point
-    """wxyz."""
-
-
-class Sphere(NamedTuple):
-    position: Point
-    radius: float
-
-
-class Capsule(NamedTuple):
-    start: Point
-    end: Point
-    radius: float
-
-
-PlainShape = Union[Plane, Box, Sphere, Capsule]
+    def leaves(self) -> list[Leaves]:
+        return [HALF_SPACE] if self.offset is not None else list(map(_leaves, self.each))
 
 
 def description_of(
@@ -70,34 +58,33 @@ def description_of(
     return tree, Geometry(shapes, skipped)
 
 
-def shapes_of(actor: Any) -> list[list[PlainShape]]:
-    """For each of the scene's environments, shapes that contain an actor or a link, in its frame.
-
-    The list is empty where it is absent. Its poses have rows only for ``actor._scene_idxs``.
-    """
-    envs = actor._scene_idxs.tolist()
+def shapes_of(name: str, thing: Any) -> Iterator[tuple[int, Any, Shapes]]:
+    """For an actor or a link: each environment's number, with a body and shapes in its frame."""
+    envs = thing._scene_idxs.tolist()
     if len(set(envs)) < len(envs):
         raise InputError(
-            f"Obstacle {actor.name!r} merges several objects of one environment. "
+            f"Obstacle {name!r} merges several objects of one environment. "
             "List the actors that it was merged from instead."
         )
-    try:
-        copies = [list(map(_plain_shape, _colliding_shapes(body))) for body in actor._bodies]
-    except ValueError as problem:
-        raise InputError(f"Obstacle {actor.name!r} cannot be used: {problem}") from None
-    if not any(copies):
-        raise InputError(f"Obstacle {actor.name!r} cannot be used: it has no collision shapes.")
-    # ManiSkill gives a plane only to the first copy, as it is endless and all environments meet it.
-    planes: list[PlainShape] = [shape for shape in copies[0] if isinstance(shape, Plane)]
-    shapes: list[list[PlainShape]] = [[] for _ in range(actor.scene.num_envs)]
-    for env, own in zip(envs, copies):
-        others = [shape for shape in own if not isinstance(shape, Plane)]
-        shapes[env] = ([shape for shape in own if isinstance(shape, Plane)] or planes) + others
-    return shapes
+    if not collides(thing):
+        raise InputError(f"Obstacle {name!r} cannot be used: it has no collision shapes.")
+    for env, body in zip(envs, thing._bodies):
+        if body is None or body.entity.scene is None:  # It has been removed.
+            continue
+        own, planes = _planes_apart(body)
+        # ManiSkill gives a plane only to the first copy, as it is endless and all meet it.
+        for index, plane in enumerate(planes or _planes_apart(thing._bodies[0])[1]):
+            yield env, body, Shapes((), b"plane" * (index + 1), plane.local_pose * _Z_ALONG_X)
+        if own:
+            yield env, body, Shapes(own, _digest(own))
 
 
-def static_actors(scene: Any) -> list[Any]:
-    """The static and kinematic actors that collide, with each object in one of them.
+def collides(thing: Any) -> bool:
+    return any(map(_colliding_shapes, thing._bodies))
+
+
+def static_bodies(scene: Any, robot: Any) -> list[Any]:
+    """The static and kinematic actors that collide, and other articulations' fixed root links.
 
     A merged view stands for its members, of which a task may have one for each environment.
     """
@@ -109,11 +96,31 @@ def static_actors(scene: Any) -> list[Any]:
             in_scene.issuperset(actor._objs)
             and len(set(envs)) == len(envs)
             and all(getattr(body, "kinematic", True) for body in actor._bodies)
-            and any(map(_colliding_shapes, actor._bodies))
         ):
             found.append(actor)
             in_scene.difference_update(actor._objs)
-    return found
+    others = (x for x in scene.articulations.values() if x._objs[0] not in robot._objs)
+    found += [x.root for x in others if x._objs[0].root.joint.type == "fixed"]
+    return list(filter(collides, found))
+
+
+def _planes_apart(body: Any) -> tuple[list[Any], list[Any]]:
+    shapes = _colliding_shapes(body)
+    planes = [x for x in shapes if isinstance(x, physx.PhysxCollisionShapePlane)]
+    return [x for x in shapes if x not in planes], planes
+
+
+def _digest(shapes: Sequence[Any]) -> bytes:
+    content = hashlib.sha256()
+    for shape in shapes:
+        content.update(type(shape).__name__.encode())
+        for numbers in (
+            shape.local_pose.p,
+            shape.local_pose.q,
+            *(getattr(shape, x, 0) for x in _SIZES),
+        ):
+            content.update(np.asarray(numbers).tobytes())
+    return content.digest()
 
 
 def _colliding_shapes(body: Any) -> list[Any]:
@@ -131,7 +138,7 @@ def _groups_collide(a: Sequence[int], b: Sequence[int]) -> bool:
 def _convex_shape(shape: Any) -> Shape:
     """In its link's frame. A triangle mesh counts as its hull."""
     if isinstance(shape, physx.PhysxCollisionShapePlane):
-        raise ValueError("it is a plane, which no capsule can contain.")
+        raise ValueError("it is a plane, which has no bounds.")
     if isinstance(shape, physx.PhysxCollisionShapeBox):
         own = Shape.box(shape.half_size)
     elif isinstance(shape, physx.PhysxCollisionShapeSphere):
@@ -145,38 +152,11 @@ def _convex_shape(shape: Any) -> Shape:
     return own.moved(pose_matrix_of(shape.local_pose))
 
 
-def _plain_shape(shape: Any) -> PlainShape:
-    pose = shape.local_pose
-    position, axis = _point(pose.p), pose_matrix_of(pose)[:3, _X_AXIS]
-    if isinstance(shape, physx.PhysxCollisionShapePlane):
-        return Plane(position, _point(axis))
-    if isinstance(shape, physx.PhysxCollisionShapeBox):
-        return Box(position, _point(shape.half_size), _point(pose.q))
-    if isinstance(shape, physx.PhysxCollisionShapeSphere):
-        return Sphere(position, shape.radius)
-    if isinstance(shape, physx.PhysxCollisionShapeConvexMesh):
-        box_in_mesh, half_size = _bounding_box((shape.vertices * shape.scale).tobytes())
-        box = pose * box_in_mesh
-        return Box(_point(box.p), half_size, _point(box.q))
-    is_cylinder = isinstance(shape, physx.PhysxCollisionShapeCylinder)
-    if is_cylinder and shape.half_length < _SLENDER * shape.radius:
-        return Box(position, (shape.half_length, shape.radius, shape.radius), _point(pose.q))
-    if is_cylinder or isinstance(shape, physx.PhysxCollisionShapeCapsule):
-        half = shape.half_length * axis
-        return Capsule(_point(pose.p - half), _point(pose.p + half), shape.radius)
-    raise ValueError(
-        "it has a triangle mesh, which may be hollow. Load it as convex parts, or describe it by "
-        "planes, boxes, spheres and capsules."
-    )
-
-
-@lru_cache(maxsize=4096)  # Thousands of environments often load the same mesh.
-def _bounding_box(float32_vertices: bytes) -> tuple[Any, Point]:
-    """Its pose and its half size."""
-    vertices = np.frombuffer(float32_vertices, np.float32).reshape(-1, 3).astype(np.float64)
-    mesh_in_box, size = oriented_bounds(vertices)
-    return sapien.Pose(np.linalg.inv(mesh_in_box).astype(np.float32)), _point(size / 2)
-
-
-def _point(numbers: Any) -> Point:
-    return tuple(map(float, numbers))
+def _leaves(shape: Any) -> Leaves:
+    if isinstance(shape, physx.PhysxCollisionShapeTriangleMesh):
+        own = Leaves((np.asarray(shape.vertices, np.float64) * shape.scale)[shape.triangles])
+    elif isinstance(shape, physx.PhysxCollisionShapeCylinder):
+        own = Leaves.of(Shape.cylinder(shape.radius, shape.half_length, _X_AXIS, CYLINDER_SIDES))
+    else:
+        return Leaves.of(_convex_shape(shape))
+    return own.moved(pose_matrix_of(shape.local_pose))

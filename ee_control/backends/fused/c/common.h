@@ -22,6 +22,10 @@ typedef struct {
     void *output[EE_OUTPUT_COUNT];
     ee_buffers buffers;
     scalar parameter[EE_PARAMETER_COUNT];
+#if EE_HAS_TABLES
+    const scalar *table, *poses;
+    long long pose_stride;
+#endif
 } ee_call;
 
 /* cpu.py defines this for a kernel whose compile time matters more than its last few percent. */

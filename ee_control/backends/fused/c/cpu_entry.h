@@ -5,7 +5,6 @@
 
 #define EE_ROWS_PER_CLAIM 256 /* A multiple of every lane count. */
 #define EE_MOST_THREADS 256
-#define EE_UNROLL _Pragma("GCC unroll 16")
 
 typedef scalar ee_lanes[EE_LANES];
 typedef scalar ee_four __attribute__((vector_size(4 * sizeof(scalar)), aligned(1), may_alias));
@@ -89,7 +88,7 @@ __attribute__((noinline)) static void ee_compute(
     union { real vector[EE_OUTPUT_WIDTH]; ee_lanes lanes[EE_OUTPUT_WIDTH]; } out;
     const int rows = tile->rows, is_resumed = EE_SAVED_WIDTH && tile->passes;
     const ee_buffers *buffers = &call->buffers;
-    ee_row(call->parameter, in->vector, out.vector, tile);
+    ee_row(call, in->vector, out.vector, tile);
 
 #define EE_STORE(index, offset, width, is_flag)                                         \
     if (!is_flag && !is_resumed)                                                        \

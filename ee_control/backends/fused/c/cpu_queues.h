@@ -5,8 +5,6 @@
 #define EE_MOST_MOVED (EE_LANES * 3 / 4)
 #define EE_LEAST_PASSES_LEFT 3
 
-typedef scalar ee_unaligned __attribute__((vector_size(EE_BYTES), aligned(1), may_alias));
-
 /* It is emptied from its end whenever it has a tile's worth, so it never holds two. */
 typedef struct {
     scalar values[EE_SAVED_WIDTH + 1][2 * EE_LANES];

@@ -21,6 +21,7 @@ typedef int bits __attribute__((vector_size(EE_BYTES)));
 #define EE_INLINE static inline __attribute__((always_inline))
 #define EE_REAL(x) ((scalar)(x) - (real){0})
 #define EE_RARELY(x) __builtin_expect(x, 0)
+#define EE_UNROLL _Pragma("GCC unroll 16")
 #define EE_ROLLED _Pragma("GCC unroll 1")
 #define EE_INFINITY __builtin_inf()
 #define EE_NAN __builtin_nan("")
@@ -107,4 +108,37 @@ EE_INLINE real ee_sqrt(real x) {
     for (int lane = 0; lane < EE_LANES; ++lane) lanes[lane] = EE_SCALAR_SQRT(lanes[lane]);
     __builtin_memcpy(&x, lanes, sizeof x);
     return x;
+}
+
+/* For contacts.h, which also puts one shape's vertices in the lanes. */
+typedef scalar ee_unaligned __attribute__((vector_size(EE_BYTES), aligned(1), may_alias));
+#define EE_LANES_IN_VECTORS 1
+#define EE_OUTLINED static __attribute__((noinline, noclone))
+#define EE_AT(x, lane) (x)[lane]
+#define EE_VECTOR(numbers) (*(const ee_unaligned *)(numbers))
+#define EE_ROW_OF(lane) ee_row_of(tile, EE_IS_IN_USE(lane) * lane)
+#define EE_IS_IN_USE(lane) (lane < tile->rows)
+
+/* In every lane. */
+EE_INLINE real ee_largest(real x) {
+    real most = x;
+    bits lanes;
+    EE_UNROLL for (int lane = 0; lane < EE_LANES; ++lane) lanes[lane] = lane;
+#ifdef __clang__
+    EE_UNROLL for (int lane = 0; lane < EE_LANES; ++lane) most = ee_maximum(most, EE_REAL(x[lane]));
+#else
+    EE_UNROLL for (int k = 1; k < EE_LANES; k *= 2) most = ee_maximum(most, __builtin_shuffle(most, lanes ^ k));
+#endif
+    return most;
+}
+
+EE_INLINE int ee_lane_of_largest(real x) {
+    const flag is_most = ee_less_equal(ee_largest(x), x);
+    unsigned found = 0;
+#if EE_BYTES == 32 && !EE_DOUBLE
+    found = __builtin_ia32_movmskps256((real)is_most);
+#else
+    EE_UNROLL for (int lane = 0; lane < EE_LANES; ++lane) found |= ee_lane(is_most, lane) << lane;
+#endif
+    return found ? __builtin_ctz(found) : 0;
 }

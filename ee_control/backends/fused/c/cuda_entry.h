@@ -1,5 +1,3 @@
-#define EE_UNROLL _Pragma("unroll")
-
 /* The loops are unrolled so that `in` and `out` live in registers. */
 extern "C" __global__ void ee_kernel(const ee_call call) {
     const long long row = (long long)blockIdx.x * blockDim.x + threadIdx.x;
@@ -17,7 +15,7 @@ extern "C" __global__ void ee_kernel(const ee_call call) {
         EE_UNROLL for (int i = 0; i < EE_BUFFER_WIDTH; ++i)
             in[i] = call.buffers.positions[EE_CELL(i)];
 
-    ee_row(call.parameter, in, out);
+    ee_row(&call, in, out, row);
 
 #define EE_STORE(index, offset, width, is_flag)                                         \
     EE_UNROLL for (int i = 0; i < width; ++i) {                                         \

@@ -5,6 +5,7 @@ typedef bool flag;
 #define EE_INLINE static __device__ __forceinline__
 #define EE_REAL(x) ((scalar)(x))
 #define EE_RARELY(x) (x)
+#define EE_UNROLL _Pragma("unroll")
 #define EE_ROLLED _Pragma("unroll 1")
 #define EE_FALSE false
 #define EE_INFINITY __int_as_float(0x7f800000)
@@ -30,3 +31,13 @@ typedef bool flag;
 /* Both keep a NaN in x. */
 EE_INLINE real ee_minimum(real x, real bound) { return bound < x ? bound : x; }
 EE_INLINE real ee_maximum(real x, real bound) { return x < bound ? bound : x; }
+
+/* For contacts.h. */
+#define EE_LANES 1
+#define EE_LANES_IN_VECTORS 0
+#define EE_OUTLINED EE_INLINE
+#define EE_AT(x, lane) (x)
+#define EE_SCALAR_SQRT ee_sqrt
+#define ee_lane(f, lane) (f)
+#define EE_ROW_OF(lane) row
+#define EE_IS_IN_USE(lane) 1

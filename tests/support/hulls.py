@@ -1,4 +1,4 @@
-"""Measure fitted capsules against geometry that Pinocchio and trimesh read and place."""
+"""Measure a collision model against geometry that Pinocchio and trimesh read and place."""
 
 import numpy as np
 import pinocchio as pin
@@ -8,12 +8,7 @@ from scipy.spatial import ConvexHull
 from benchmarks.meshes import coal
 from ee_control.robot.bodies import body_poses
 
-
-def placed(model, q):
-    """``(C, 2, 3)`` ends in the base frame for ``(N,)`` joints, and ``(C,)`` radii."""
-    poses = body_poses(model.bodies, np.asarray(q, dtype=float)[None])[:, 0]
-    ends = [moved(poses[c.body], [c.start_in_body, c.end_in_body]) for c in model.capsules]
-    return np.array(ends), np.array([c.radius_m for c in model.capsules])
+_BALL = trimesh.creation.icosphere(2).vertices * 1.02  # It holds the unit ball.
 
 
 def moved(pose, points):
@@ -21,31 +16,18 @@ def moved(pose, points):
 
 
 def outside_m(model, q, points_in_base):
-    """How far the worst of ``(P, 3)`` points is from the capsules; negative if all are inside."""
-    gaps_m = []
-    for (start, end), radius_m in zip(*placed(model, q)):
-        axis, arm = end - start, points_in_base - start
-        along = np.clip(arm @ axis / max(axis @ axis, 1e-30), 0, 1)
-        gaps_m.append(np.linalg.norm(arm - along[:, None] * axis, axis=1) - radius_m)
+    """About how far the worst of ``(P, 3)`` points is from the shapes, at ``(N,)`` joints."""
+    poses, gaps_m = body_poses(model.bodies, np.asarray(q, dtype=float)[None])[:, 0], []
+    for link in model.links:
+        for points, radius_m in link.shapes:
+            grown = (points[:, None] + (radius_m + 1e-6) * _BALL).reshape(-1, 3)
+            planes = ConvexHull(moved(poses[link.body], grown)).equations
+            gaps_m.append((points_in_base @ planes[:, :3].T + planes[:, 3]).max(axis=1))
     return np.min(gaps_m, axis=0).max()
 
 
-def self_clearance_m(model, q):
-    """Between the nearest of the model's pairs, by Coal."""
-    shapes = []
-    for (start, end), radius_m in zip(*placed(model, q)):
-        length, z = np.linalg.norm(end - start), np.array([0.0, 0.0, 1.0])
-        turn = pin.Quaternion.FromTwoVectors(z, end - start if length else z).matrix()
-        shapes.append((coal.Capsule(radius_m, length), pin.SE3(turn, (start + end) / 2)))
-    request = coal.DistanceRequest()
-    return min(
-        coal.distance(*shapes[a], *shapes[b], request, coal.DistanceResult())
-        for a, b, _ in model.pairs
-    )
-
-
 def throughout(vertices, count=300):
-    """Points of a hull, also on its faces and inside, where two capsules could leave a gap."""
+    """Points of a hull, also on its faces and inside."""
     random, hull = np.random.default_rng(0), ConvexHull(vertices)
     corners = hull.points[hull.vertices]
     faces = hull.points[random.choice(hull.simplices, count)]
@@ -54,11 +36,6 @@ def throughout(vertices, count=300):
         on_faces - corners.mean(axis=0)
     )
     return np.vstack([corners[:: 1 + len(corners) // 1000], on_faces, inside])
-
-
-def random_joints(chain, rows, seed=1):
-    lower, upper = np.clip([chain.lower, chain.upper], -np.pi, np.pi)
-    return np.random.default_rng(seed).uniform(lower, upper, (rows, len(lower)))
 
 
 class UrdfPoints:
