@@ -4,6 +4,7 @@ The names in ``__all__`` here and in ``ee_control.maniskill`` are the public API
 """
 
 from ee_control.action_controller import ActionController
+from ee_control.action_format import ActionFormat
 from ee_control.control.collision.shapes import Box, Capsule, Plane, Sphere
 from ee_control.controller import Controller, Solution
 from ee_control.dynamics import Dynamics
@@ -16,6 +17,7 @@ from ee_control.robot.chain import Chain
 
 __all__ = [
     "ActionController",
+    "ActionFormat",
     "Box",
     "Capsule",
     "Chain",

@@ -9,25 +9,36 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ee_control import action_file
+from ee_control.action_format import ActionFormat, checked_format
 from ee_control.backends.chooser import check_backend_name
 from ee_control.backends.runtime import outside_transforms
 from ee_control.control import modes
-from ee_control.control.parameters import NOT_NEGATIVE, POSITIVE, Numeric, Param, Use
+from ee_control.control.parameters import (
+    NOT_NEGATIVE,
+    POSITIVE,
+    Numeric,
+    Param,
+    Use,
+    read_numbers,
+    require,
+)
 from ee_control.control.presets import TorquePreset
 from ee_control.control.problem import Arm
 from ee_control.control.settings import settings_for
 from ee_control.control.term import Spec
-from ee_control.control.terms.action_range import BOUNDS, ROTATION_SCALE
+from ee_control.control.terms.action_range import BOUNDS, CHUNK_START, ROTATION_SCALE, BasePose
 from ee_control.control.terms.collisions import LAGGING_DRIVES, model_from_file
 from ee_control.control.terms.virtual_target import BlockedTarget
 from ee_control.control.torque.parameters import GRAVITY
 from ee_control.dynamics import EARTH_GRAVITY, LoadedRobot, velocities_argument
 from ee_control.errors import BackendError, InputError, unknown_choice
 from ee_control.impedance import DEFAULT_PERIOD_S
+from ee_control.mechanics.rotations import SHORTEST
 from ee_control.program.per_env import PerEnv
 from ee_control.robot.chain import Chain
 from ee_control.stateful import Known, StatefulController, with_velocities
@@ -47,6 +58,7 @@ class ActionController(StatefulController):
         chain: The joints to move. A torque mode reads the inertias from its file.
         backend, device, dtype: As for ``Controller``.
         mode: The name of one of the five ``pd_ee_*`` modes, or of the two torque modes.
+        format, base_pose: As in ``with_format``. ``mode`` then only chooses a torque law.
         frame: As ManiSkill's config field of that name. By default the base's axes.
         max_translation: Metres for an action of 1: by default 0.1, or 0.05 in a torque mode.
         max_rotation: Radians for an action of 1: by default 0.1, or 0.5 in a torque mode. A
@@ -69,6 +81,8 @@ class ActionController(StatefulController):
         dtype: torch.dtype = torch.float32,
         *,
         mode: str = "pd_ee_delta_pose",
+        format: ActionFormat | str | None = None,
+        base_pose: Sequence[float] | Tensor | None = None,
         frame: str | None = None,
         max_translation: float | None = None,
         max_rotation: float | None = None,
@@ -82,10 +96,23 @@ class ActionController(StatefulController):
             raise InputError(unknown_choice("mode", mode, modes.MODES))
         usual, placement = modes.MODES[mode], Placement(device, dtype)
         is_torque = usual.preset is not None
+        if format is not None:
+            format = checked_format(format)
+            of_mode = {
+                "mode": None if is_torque or mode == "pd_ee_delta_pose" else mode,
+                "frame": frame,
+                "max_translation": max_translation,
+                "max_rotation": max_rotation,
+                "rotation_vector_actions": settings.get("rotation_vector_actions"),
+            }
+            for name in (name for name, value in of_mode.items() if value is not None):
+                raise InputError(f"format says what an action means, so leave {name} out.")
+            usual = usual._replace(use_target=format.from_last_goal and not is_torque)
         unused = {
             "max_translation": not usual.use_delta and max_translation is not None,
             "max_rotation": not (usual.use_delta and usual.rotates) and max_rotation is not None,
             "drive_lag": not usual.use_target and drive_lag is not None,
+            "base_pose": format is None and base_pose is not None,
             "gravity": not is_torque and gravity is not None,
             "locked_joints": not is_torque and locked_joints is not None,
         }
@@ -109,7 +136,9 @@ class ActionController(StatefulController):
         with outside_transforms():  # Tensors as in a simulator, so that both have one kernel.
             high = torch.tensor(sizes, dtype=dtype, device=placement.device)
             bounds = dict(zip(BOUNDS, (-high, high))) if own.use_delta else {}
-        super().__init__(replace(spec, given={**spec.given, **bounds}), backend, placement, {})
+        spec = replace(spec, given={**spec.given, **bounds})
+        spec = spec if format is None else _formatted(spec, format, base_pose, placement)
+        super().__init__(spec, backend, placement, {})
         self.calls  # noqa: B018  It checks each PerEnv's device and dtype.
 
     @classmethod
@@ -128,6 +157,32 @@ class ActionController(StatefulController):
     def control_period(self) -> float:
         """The seconds that it expects between two calls of ``step``."""
         return float(self.spec["control_period"])
+
+    @property
+    def format(self) -> ActionFormat | None:
+        """The one that it was given, or None if it takes a mode's actions."""
+        return self.spec.command if isinstance(self.spec.command, ActionFormat) else None
+
+    def with_format(
+        self, format: ActionFormat | str, base_pose: Sequence[float] | Tensor | None = None
+    ) -> ActionController:
+        """The same arm, solver and settings, for the arm's part of actions in another format.
+
+        Its output is for the action's pose itself, whatever the format's ``setpoint``.
+
+        Args:
+            format: An ``ActionFormat``, or a preset's name.
+            base_pose: For ``frame="world"``, the base in the world: metres, then a wxyz quaternion.
+        """
+        spec = _formatted(self.spec, checked_format(format), base_pose, self.placement)
+        return self._of(spec, self.requested_backend, self.placement, {})
+
+    def start_chunk(self, q: Tensor, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """``state``, with the hand at the ``(..., K)`` joints as the reference of what follows.
+
+        Give it the joints that the policy observed. Only ``reference="chunk"`` has use for it.
+        """
+        return {**state, **self.initial_state(q, [x for x in self.states if x.name == CHUNK_START])}
 
     def reset(self, q: Tensor) -> dict[str, Tensor]:
         """The state in which an episode begins at the ``(..., K)`` joints ``q``.
@@ -230,6 +285,44 @@ def _path(path: Any) -> Path:
 def _number(name: str, value: Any, default: float, valid: Any = POSITIVE) -> float:
     constant = Param(name, wanted=valid.words, reader=Numeric(name, valid=valid).read)
     return default if value is None else float(constant.checked(value))
+
+
+def _formatted(spec: Spec, format: ActionFormat, base_pose: Any, placement: Placement) -> Spec:
+    """``spec``, without all that it had for its own actions."""
+    if format.needs_base_pose != (base_pose is not None):
+        raise InputError(
+            "base_pose, the base's pose in the world, goes with frame='world' and with no other. "
+            "If the two frames are the same, use frame='base'."
+        )
+    of_action = (*BOUNDS, ROTATION_SCALE.name, BasePose.param.name)
+    given = {name: x for name, x in spec.given.items() if name not in of_action}
+    if format.is_scaled:
+        with outside_transforms():
+            scales, device = format.scales * spec.arm.tips, placement.device
+            high = torch.tensor(scales, dtype=placement.dtype, device=device)
+            given.update(zip(BOUNDS, (-high, high)), rotation_scale=format.scales[3:])
+    if base_pose is not None:
+        given[BasePose.param.name] = _BASE_POSE.checked(base_pose)
+    # An action that is not clipped has no full size, so ManiSkill's stands in for it.
+    full = modes.Mode()
+    metres, radians = full.metres, full.radians if format.width > 3 else None
+    if format.normalized:
+        metres = max(map(abs, format.scales[:3]))
+        radians = max(map(abs, format.scales[3:]), default=None)
+    if spec.use is Use.POSITION_MODES:
+        name = BlockedTarget.param.name
+        usual = BlockedTarget.given_for(metres, radians, _DRIVE_LAG_S / spec["control_period"])
+        given[name] = (*usual[name][:2], given.get(name, usual[name])[2])
+    return replace(spec, command=format, given=given)
+
+
+def _unit_pose(value: Any) -> tuple[float, ...]:
+    pose = np.array(read_numbers(value, lambda x: x.size == 7 and np.isfinite(x), 1))
+    require((length := np.linalg.norm(pose[3:])) > SHORTEST)
+    return (*pose[:3].tolist(), *(pose[3:] / length).tolist())
+
+
+_BASE_POSE = Param("base_pose", wanted="metres, then a wxyz quaternion", reader=_unit_pose)
 
 
 def _position_spec(

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ee_control.action_format import ActionFormat
 from ee_control.backends.runtime import outside_transforms
 from ee_control.control.actions import Command
 from ee_control.control.collision.shapes import Shape
@@ -112,11 +113,17 @@ def _spec(whole: dict[str, Any]) -> Spec:
         parse_settings(settings),
         preset,
         Use.TORQUE_MODES if isinstance(preset, TorquePreset) else Use.POSITION_MODES,
-        Command(**whole["action"]),
+        _command(whole["action"]),
         {k: as_tuples(x) if isinstance(x, list) else x for k, x in whole["given"].items()},
         whole["collision_model"] and _collision_model(whole["collision_model"]),
         whole["skeleton"] and _skeleton(whole["skeleton"]),
     )
+
+
+def _command(entry: dict[str, Any]) -> Command:
+    """A mode's action has no gripper, and its scales are among what is given."""
+    is_a_modes = entry.keys() == {x.name for x in dataclasses.fields(Command)}
+    return Command(**entry) if is_a_modes else ActionFormat.from_dict(entry)
 
 
 def _record(kind: Any, entry: dict[str, Any], **readers: Any) -> Any:

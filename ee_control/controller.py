@@ -100,7 +100,8 @@ class Controller:
         chain, preset = parsed.chain_for(chain), parsed.preset
         turn = "rotation_vector" if parsed["rotation_vector_actions"] else preset.delta_rotation
         arm, model = Arm(chain, len(chain.joint_names)), model_from_file(chain, parsed)
-        spec = Spec(arm, parsed, preset, Use.CONTROLLER, Command(turn, True), collision_model=model)
+        move = Command(rotation=turn)
+        spec = Spec(arm, parsed, preset, Use.CONTROLLER, move, collision_model=model)
         step, values = StepProgram.of(spec, "targets", working_eps(dtype))
         programs = (step, replace(step, command=TO_POSE, report="solution"))
         for argument, tensor in per_env_arguments(step, values):

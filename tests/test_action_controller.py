@@ -187,7 +187,7 @@ def test_a_file_reads_as_people_save_it(saved):
         (lambda text: text.replace('"obstacles"', '"obstacle"'), "Did you mean 'obstacles'"),
         (lambda text: text.replace('"action_low"', '"low"'), "is damaged"),
         (lambda text: text.replace('"branches"', '"twigs"'), "is damaged.*branches"),
-        (lambda text: text.replace('"euler_xyz"', '"euler_zyx"'), "is damaged.*euler_zyx"),
+        (lambda text: text.replace('"euler_XYZ"', '"euler_zyx"'), "is damaged.*euler_zyx"),
     ],
 )
 def test_a_bad_file_is_named(saved, spoil, message):

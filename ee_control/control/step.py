@@ -13,8 +13,7 @@ from typing import Any, Callable, Literal
 
 import numpy as np
 
-from ee_control.control import actions
-from ee_control.control.actions import Command, PoseTarget
+from ee_control.control.actions import TO_POSE, Command, PoseTarget, is_unusable
 from ee_control.control.presets import IkPreset
 from ee_control.control.problem import (
     Arm,
@@ -29,7 +28,7 @@ from ee_control.control.problem import (
 )
 from ee_control.control.solver import Solver, implicit_gradient
 from ee_control.control.term import GOAL, Result, Row, Spec, State, Terms, Tip, build
-from ee_control.control.terms.action_range import scaled_action
+from ee_control.control.terms.action_range import decoded, scaled_action
 from ee_control.mechanics import rotations
 from ee_control.mechanics.kinematics import (
     Model,
@@ -44,7 +43,6 @@ from ee_control.program.fields import Field, Numbers, RowFunction, Values, argum
 
 CONTROL_PERIOD = Field("control_period", source="uniform")
 Report = Literal["targets", "solution", "state"]
-_IDENTITY_POSE = (0.0, 0.0, 0.0, 1.0, 0.0, 0.0, 0.0)
 _MAY_BE_REACHABLE = Field("may_be_reachable", (1,))
 
 
@@ -179,27 +177,20 @@ class _Step:
         """
         xp, command, values = self._xp, self._program.command, row.values
         is_unknown = is_not_finite(xp, values["q"])
-        invalid = xp.any(is_unknown) | self._is_unusable(values["action"], command.rotation)
-        if f"last_{GOAL}" in values:
-            invalid = invalid | self._is_unusable(values[f"last_{GOAL}"], "quaternion")
+        invalid = xp.any(is_unknown) | is_unusable(xp, command, values["action"])
+        for state in (x for x in self._program.states if x.is_pose):
+            invalid = invalid | is_unusable(xp, TO_POSE, row.last(state))
         invalid = row.is_invalid(invalid)
-        harmless = xp.constant(_IDENTITY_POSE[: command.width] * self._tips)
+        harmless = xp.constant(command.harmless_action * self._tips)
         action = xp.where(invalid, harmless, values["action"])
         return xp.where(is_unknown, 0.0, values["q"]), is_unknown, action, invalid
-
-    def _is_unusable(self, pose_like: Array, rotation: str) -> Array:
-        xp = self._xp
-        unusable = xp.any(is_not_finite(xp, pose_like))
-        for pose in pieces(pose_like, self._tips) if rotation == "quaternion" else ():
-            unusable = unusable | xp.less(xp.soft_norm(pose[3:]), rotations.SHORTEST)
-        return unusable
 
     def _last_goal(self, row: Row, number: int, tip: Pose) -> Pose:
         """The tip stands in for one that is not kept, or that is no pose."""
         xp, goal = self._xp, tip
         if (goals := row.values.get(f"last_{GOAL}")) is not None:
             own = pieces(goals, self._tips)[number]
-            own = xp.where(self._is_unusable(goals, "quaternion"), xp.concat(tip), own)
+            own = xp.where(is_unusable(xp, TO_POSE, goals), xp.concat(tip), own)
             goal = Pose(own[:3], own[3:])
         return goal if self._takes_action_as_twist else self._unit(goal)
 
@@ -213,7 +204,7 @@ class _Step:
             return PoseTarget(tip.pose, move[:3], None, move[3:])
         is_elsewhere = f"last_{GOAL}" in row.values and not command.from_last_goal
         origin = self._unit(tip.pose) if is_elsewhere else tip.last_goal
-        target = actions.pose_target(self._xp, command, move, tip.pose, origin)
+        target = decoded(row, command, move, tip, origin)
         return self._terms.goal(row, target, tip)
 
     def _poses(self, problem: Problem, q: Array, q_locked: Array) -> list[Pose]:

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ee_control.action_format import move_to
 from ee_control.backends.base import Outputs
 from ee_control.control.presets import IkPreset
 from ee_control.control.term import GOAL
@@ -37,7 +38,7 @@ class ArmAction(NamedTuple):
 # A clip below these, in metres and radians, is the solver's rounding at the edge of the range.
 _NEGLIGIBLE_CLIP = (1e-5,) * 3 + (1e-4,) * 3
 _MOST_MISS = (1e-3, 1e-2)  # Metres and radians.
-_NEXT_TO_NOTHING = 1e-12
+NEXT_TO_NOTHING = 1e-12
 
 
 def action_to_joint_targets(
@@ -283,21 +284,10 @@ class ArmState:
         """The action that ``command.pose_target`` reads as ``goal``."""
         command, part = self.command, self.adapter.part
         holds = any(state.name == HELD_AXES for state in self._controller.states)
-        goal, origin = torch.broadcast_tensors(goal.double(), self._origin().double())
-        translation, turn = goal[..., :3], goal[..., 3:]
-        if command.relative:
-            translation, turn = poses.move_between(origin, goal)
-            base_to_tip = poses.inverse(origin[..., 3:])
-            if command.translation_in_tip_axes:
-                translation = poses.rotate(base_to_tip, translation)
-            if command.rotation_in_tip_axes:
-                turn = poses.multiply(base_to_tip, goal[..., 3:])
-        as_vector = command.rotation == "rotation_vector"
-        rotation = turn if command.rotation == "quaternion" else poses.to_euler_xyz(turn)
-        rotation = poses.to_rotation_vector(turn) if as_vector else rotation
-        move = torch.cat([translation, rotation], dim=-1)[..., : command.width]
+        goal, origin = goal.double(), self._origin().double()
+        move, as_vector = move_to(command, goal, origin), command.rotation == "rotation_vector"
         if holds:  # An exact zero would keep the latched goal instead.
-            move = move.masked_fill(move == 0, _NEXT_TO_NOTHING)
+            move = move.masked_fill(move == 0, NEXT_TO_NOTHING)
         if not command.normalized:
             move = move.flatten(-2)
             return ArmAction(move.to(DTYPE), ~move.isfinite().all(dim=-1))

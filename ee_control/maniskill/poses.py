@@ -9,6 +9,10 @@ import torch
 from mani_skill.utils.geometry.rotation_conversions import quaternion_raw_multiply
 from torch import Tensor
 
+from ee_control.action_format import ActionFormat
+
+_EULER = ActionFormat("absolute", rotation="euler_XYZ")
+
 
 def multiply(a: Tensor, b: Tensor) -> Tensor:
     """The rotation ``b`` followed by ``a``."""
@@ -45,13 +49,27 @@ def from_rotation_vector(vector: Tensor) -> Tensor:
 
 
 def to_euler_xyz(quaternion: Tensor) -> Tensor:
-    """ManiSkill's ``(..., 3)`` angles. They come from the sum and the difference of the outer two,
-    so that the rotation stays right where the middle one is a quarter turn."""
-    w, x, y, z = quaternion.unbind(-1)
-    half_sum, half_difference = torch.atan2(x + z, w + y), torch.atan2(x - z, w - y)
-    middle = 2 * torch.atan2(torch.hypot(x + z, w + y), torch.hypot(x - z, w - y)) - math.pi / 2
-    angles = torch.stack([half_sum + half_difference, middle, half_sum - half_difference], dim=-1)
-    return (angles + math.pi) % math.tau - math.pi
+    """ManiSkill's ``(..., 3)`` angles, which are right at gimbal lock too."""
+    return _EULER.from_pose(torch.nn.functional.pad(quaternion, (3, 0)))[..., 3:]
+
+
+def in_frame(frame: Tensor, pose: Tensor) -> Tensor:
+    """A ``(..., 7)`` pose as it is seen from ``frame``. Both are given in one outer frame."""
+    inward = inverse(frame[..., 3:])
+    position = rotate(inward, pose[..., :3] - frame[..., :3])
+    return torch.cat([position, multiply(inward, pose[..., 3:])], dim=-1)
+
+
+def twist(start: Tensor, end: Tensor) -> Tensor:
+    """``(..., 6)``: ``move_between``, with the turn as a rotation vector."""
+    translation, turn = move_between(start, end)
+    return torch.cat([translation, to_rotation_vector(turn)], dim=-1)
+
+
+def moved(pose: Tensor, twist: Tensor) -> Tensor:
+    """The inverse of ``twist``."""
+    turned = multiply(from_rotation_vector(twist[..., 3:]), pose[..., 3:])
+    return torch.cat([pose[..., :3] + twist[..., :3], turned], dim=-1)
 
 
 _RAMP_S = 0.25  # To reach full speed, and to stop from it.

@@ -14,6 +14,7 @@ from ee_control.program.arrays import Array, Arrays, as_tuples
 
 SHORTEST = 1e-3
 """A quaternion that is shorter than this is taken for a mistake, not for a rotation."""
+_LOCKED = 4  # Machine epsilons from gimbal lock.
 
 # Entry (i, j) of the matrix that multiplies by a quaternion is a sign times its component i ^ j.
 _PRODUCT_INDICES = tuple(i ^ j for i in range(4) for j in range(4))
@@ -57,6 +58,11 @@ def rotate(xp: Arrays, unit_quaternion: Array, vector: Array) -> Array:
 
 def normalize(xp: Arrays, quaternion: Array) -> Array:
     return quaternion * (xp.constant(1.0) / xp.soft_norm(quaternion))
+
+
+def conjugate(xp: Arrays, quaternion: Array) -> Array:
+    """The inverse rotation."""
+    return quaternion * xp.constant((1.0, -1.0, -1.0, -1.0))
 
 
 def with_positive_w(xp: Arrays, quaternion: Array) -> Array:
@@ -114,3 +120,27 @@ def to_euler_xyz(xp: Arrays, quaternion: Array) -> Array:
         xp.stack([cos_y_sin_x, 2.0 * (x * z + w * y), cos_y_sin_z]),
         xp.stack([cos_y_cos_x, cos_y, cos_y_cos_z]),
     )
+
+
+def to_euler_xyz_anywhere(xp: Arrays, quaternion: Array) -> Array:
+    """The same where the middle angle is a quarter turn, too. There the last one is zero.
+
+    Half the sum and half the difference of the outer angles are the arguments of two complex
+    numbers. At gimbal lock one of them vanishes, and the rotation does not depend on its argument.
+    """
+    w, x, y, z = quaternion
+    of_sum, of_difference = xp.stack([w + y, x + z]), xp.stack([w - y, x - z])
+    sizes = xp.soft_norm(of_sum), xp.soft_norm(of_difference)
+    a, b = xp.where(xp.less(sizes[0], _LOCKED * xp.eps), of_difference, of_sum)
+    c, d = xp.where(xp.less(sizes[1], _LOCKED * xp.eps), of_sum, of_difference)
+    return xp.atan2(
+        xp.stack([a * d + b * c, 2.0 * (x * z + w * y), b * c - a * d]),
+        xp.stack([a * c - b * d, sizes[0] * sizes[1], a * c + b * d]),
+    )
+
+
+def orthonormal_rows(xp: Arrays, first: Array, second: Array) -> Array:
+    """The ``(3, 3)`` rotation whose first two rows Gram-Schmidt makes of two ``(3,)`` vectors."""
+    first = normalize(xp, first)
+    second = normalize(xp, second - xp.sum(first * second) * first)
+    return xp.stack([first, second, xp.cross(first, second)])
