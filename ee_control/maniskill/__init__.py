@@ -36,12 +36,14 @@ from ee_control.maniskill.defaults import configure
 from ee_control.maniskill.demos.moving import move_to_pose
 from ee_control.maniskill.demos.recorded_settings import use_recorded_settings
 from ee_control.maniskill.demos.tracking import action_to_follow
+from ee_control.maniskill.format_wrapper import ActionFormatWrapper
 from ee_control.maniskill.headless import allow_missing_vulkan
 from ee_control.maniskill.modes import add_ee_modes
 from ee_control.maniskill.patches.registration import register, unregister
 from ee_control.maniskill.wrapper import DiagnosticsWrapper
 
 __all__ = [
+    "ActionFormatWrapper",
     "DiagnosticsWrapper",
     "action_to_follow",
     "action_to_joint_targets",

@@ -33,8 +33,8 @@ from ee_control.maniskill.simulator.drives import drive_gains
 _LEAST_INERTIA = 1e-4  # In kg·m² or kg, so that a joint without any has a response too.
 
 
-class DriveResponse:
-    """The linear model ``M q̈ = K (target - q) - D q̇``, with all other joints standing still."""
+class MassMatrix:
+    """Of one controller's joints, with the simulator's own inertias."""
 
     def __init__(self, part: Any) -> None:
         robot, names = part.articulation, [joint.name for joint in part.joints]
@@ -47,17 +47,35 @@ class DriveResponse:
         program = MassMatrixProgram(arm, skeleton, Terms((), (masses,)))
         self._mass_matrix = eager.compile_program(program, device, torch.float64)({})
         self._table = torch.tensor(table, device=device)
-        self._gains = torch.tensor(drive_gains(robot, names), device=device)
         active = [joint.name for joint in robot.active_joints]
         self._part, self._columns = part, list(map(active.index, chain.joint_names))
+
+    def now(self) -> Tensor:
+        """``(num_envs, N, N)`` in float64."""
+        q = self._part.articulation.get_qpos()[:, self._columns].double()
+        mass = self._mass_matrix(q, self._table)["mass_matrix"]
+        return mass + _LEAST_INERTIA * torch.eye(mass.shape[-1], dtype=q.dtype, device=q.device)
+
+
+class DriveResponse:
+    """The linear model ``M q̈ = K (target - q) - D q̇``, with all other joints standing still."""
+
+    def __init__(self, part: Any) -> None:
+        self._part, self._mass_matrix = part, MassMatrix(part)
+        gains = drive_gains(part.articulation, [joint.name for joint in part.joints])
+        self._gains = torch.tensor(gains, device=part.qpos.device)
 
     def now(self) -> tuple[Tensor, Tensor]:
         """``(num_envs, N, N)`` twice: the move for each unit by which the targets lead, and for
         each unit of velocity times the control period."""
+        per_lead, per_travel = (x[:, : len(self._part.joints)] for x in self.with_velocity())
+        return per_lead, per_travel
+
+    def with_velocity(self) -> tuple[Tensor, Tensor]:
+        """The same with N more rows: the velocity afterwards, times the control period."""
         part, count = self._part, len(self._part.joints)
-        q = part.articulation.get_qpos()[:, self._columns].double()
-        eye = torch.eye(count, dtype=q.dtype, device=q.device).expand(len(q), -1, -1)
-        mass = self._mass_matrix(q, self._table)["mass_matrix"] + _LEAST_INERTIA * eye
+        mass = self._mass_matrix.now()
+        eye = torch.eye(count, dtype=mass.dtype, device=mass.device).expand_as(mass)
         spring, damper = (torch.linalg.inv(mass) * x[:, None] for x in self._gains)
         # Of the offset from the target, and the velocity.
         rates = torch.cat([torch.cat([0 * eye, eye], 2), torch.cat([-spring, -damper], 2)], 1)
@@ -65,8 +83,9 @@ class DriveResponse:
         over_substep = torch.linalg.matrix_exp(rates / (part._control_freq * substeps))
         # An interpolated target rises by an equal share in each substep.
         powers = [torch.linalg.matrix_power(over_substep, k + 1) for k in range(substeps)]
-        moved = torch.stack(powers)[:, :, :count]
-        per_lead = eye - moved.mean(dim=0)[..., :count]
+        moved = torch.stack(powers)
+        moved[:, :, count:] /= part._control_freq
+        per_lead = torch.cat([eye, 0 * eye], 1) - moved.mean(dim=0)[..., :count]
         return per_lead.float(), (moved[-1, ..., count:] * part._control_freq).float()
 
 
@@ -112,7 +131,7 @@ class Follower:
         error = (step.q_at(done) - part.qpos).clamp(-_MOST_JOINT_ERROR, _MOST_JOINT_ERROR)
         slip = f * step.travel - part.qvel / part._control_freq
         per_lead, per_travel = self._response.now()
-        feedback = _times(torch.linalg.inv(per_lead), error + _times(per_travel, slip))
+        feedback = times(torch.linalg.inv(per_lead), error + times(per_travel, slip))
         lead = f * self._lead_scale * step.lead + feedback
         # Such as a gripper's. Going slower would loosen its grip, and would not help its range.
         moves = torch.maximum((step.q_next - step.q).abs(), step.travel.abs())
@@ -132,8 +151,8 @@ class HandFollower(Follower):
         arm, q = ArmState(part), step.q_at(done)
         per_lead, per_travel = self._response.now()
         (hand, jacobian), (wanted, recorded) = (_linearised(arm, x) for x in (arm.start, q))
-        error, most = _twist(hand, wanted), hand.new_tensor(_MOST_HAND_ERROR)
-        carried = _times(jacobian @ per_travel, part.qvel / part._control_freq)
+        error, most = poses.twist(hand, wanted), hand.new_tensor(_MOST_HAND_ERROR)
+        carried = times(jacobian @ per_travel, part.qvel / part._control_freq)
         miss = error.clamp(-most, most).flatten(1) - carried
         lead = f * self._lead_scale * step.lead
         # The solver's change of the joints is Jᵀ y for some y. A position mode asks for no turn.
@@ -143,12 +162,12 @@ class HandFollower(Follower):
         moves = jacobian @ per_lead @ jacobian.mT + _DAMPING * eye
         per_goal = moves @ torch.linalg.inv(gram) * is_asked * is_asked[:, None]
         # The recorded lead also moved the elbow, whose inertia pushed the hand.
-        miss = miss + _times(recorded @ per_lead - per_goal @ recorded, lead)
-        miss = miss + f * _times(recorded @ per_travel, step.travel)
-        feedback = _times(torch.linalg.inv(per_goal + ~is_asked * eye), miss * is_asked)
+        miss = miss + times(recorded @ per_lead - per_goal @ recorded, lead)
+        miss = miss + f * times(recorded @ per_travel, step.travel)
+        feedback = times(torch.linalg.inv(per_goal + ~is_asked * eye), miss * is_asked)
         # From the recorded pose, which is off by the error already.
         shift = feedback.unflatten(-1, (-1, 6)) - error
-        goal = _moved(arm.hand_at(q + lead), shift)
+        goal = poses.moved(arm.hand_at(q + lead), shift)
         action, is_clipped = arm.action_for_hand(goal)
         if "max_joint_velocity" in arm.values:
             outputs = arm.step(action)
@@ -161,18 +180,8 @@ def _linearised(arm: ArmState, q: Tensor) -> tuple[Tensor, Tensor]:
     """The ``(num_envs, T, 7)`` poses, and their ``(num_envs, 6 T, N)`` Jacobian."""
     nudges = _NUDGE * torch.eye(q.shape[1], device=q.device)[:, None]
     found = arm.hand_at(torch.cat([q[None], q - nudges, q + nudges]))
-    return found[0], _twist(*found[1:].chunk(2)).flatten(2).permute(1, 2, 0) / (2 * _NUDGE)
+    return found[0], poses.twist(*found[1:].chunk(2)).flatten(2).permute(1, 2, 0) / (2 * _NUDGE)
 
 
-def _times(matrix: Tensor, vector: Tensor) -> Tensor:
+def times(matrix: Tensor, vector: Tensor) -> Tensor:
     return (matrix * vector[..., None, :]).sum(dim=-1)
-
-
-def _twist(start: Tensor, end: Tensor) -> Tensor:
-    translation, turn = poses.move_between(start, end)
-    return torch.cat([translation, poses.to_rotation_vector(turn)], dim=-1)
-
-
-def _moved(pose: Tensor, twist: Tensor) -> Tensor:
-    turned = poses.multiply(poses.from_rotation_vector(twist[..., 3:]), pose[..., 3:])
-    return torch.cat([pose[..., :3] + twist[..., :3], turned], dim=-1)

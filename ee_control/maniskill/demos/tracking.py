@@ -39,19 +39,27 @@ def action_to_follow(env: Any, next_pose: Any) -> ArmAction:
     arm = ArmState(env)
     goal = arm.checked_pose("next_pose", next_pose)
     arm.check_batch("next_pose", goal.flatten(-2))
-    from_hand = copy.copy(arm)
-    from_hand.forget_target()
-    change = from_hand.step(from_hand.aimed_at(goal).action, unscaled=True)["q_target"] - arm.start
-
+    change = joints_toward(arm, goal) - arm.start
     lead = steps_of_lead(arm.adapter.part, change)
-    overshoot = (lead - 1) * change
-    excess = overshoot.abs().amax(dim=-1, keepdim=True) / _MOST_OVERSHOOT_RAD
-    action, clipped = arm.action_for(arm.start + change + overshoot / excess.clamp(min=1.0))
+    action, clipped = arm.action_for(arm.start + change + bounded_overshoot((lead - 1) * change))
 
     outputs = arm.step(action)
     expected = arm.hand_at(arm.start + (outputs["q_target"] - arm.start) / lead)
     arrives = (arm.distances(expected, goal)[..., 0] <= _MOST_MISS_M).all(dim=-1)
     return ArmAction(action, clipped | outputs["at_limit"] | ~arrives)
+
+
+def joints_toward(arm: ArmState, goal: Tensor) -> Tensor:
+    """The ``(..., N)`` joints for ``(..., T, 7)`` poses, or as far as one action goes that way."""
+    from_hand = copy.copy(arm)
+    from_hand.forget_target()
+    return from_hand.step(from_hand.aimed_at(goal).action, unscaled=True)["q_target"]
+
+
+def bounded_overshoot(overshoot: Tensor) -> Tensor:
+    """``(..., N)`` radians by which to aim past some joints."""
+    excess = overshoot.abs().amax(dim=-1, keepdim=True) / _MOST_OVERSHOOT_RAD
+    return overshoot / excess.clamp(min=1.0)
 
 
 def most_travel_per_step(arm: ArmState) -> Tensor:
