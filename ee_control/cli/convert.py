@@ -1,4 +1,4 @@
-"""``ee-control convert``: a trajectory file from one position mode to another."""
+"""``ee-control convert``: a trajectory file from one position mode to another, and its labels."""
 
 from __future__ import annotations
 
@@ -13,8 +13,10 @@ import torch
 from tqdm import tqdm
 
 import ee_control.maniskill as plugin
+from ee_control.action_format import ActionFormat
 from ee_control.errors import InputError
 from ee_control.maniskill.demos import trajectories
+from ee_control.maniskill.demos.labels import CLIPPED, Labeller
 from ee_control.maniskill.demos.retargeting import (
     CLOSE_M,
     REPORT,
@@ -35,12 +37,16 @@ def run_convert(
     num_envs: int,
     overwrite: bool,
     modules: Sequence[str],
+    action_format: str | None = None,
+    chunk_length: int | None = None,
 ) -> None:
+    labeller = _labeller(action_format, chunk_length)
     output = trajectories.Output(destination, source, overwrite)
     recording = trajectories.read(source)
     _import(modules)
     plugin.allow_missing_vulkan()
-    with ending_as_by_ctrl_c(), closing(_start(recording, control_mode, num_envs)) as retargeter:
+    arguments = recording, control_mode, num_envs, labeller
+    with ending_as_by_ctrl_c(), closing(_start(*arguments)) as retargeter:
         description = retargeter.description()
         total = sum(len(episode.actions) for episode in recording.episodes)
         with output.writing(description) as write, tqdm(total=total, unit="step") as progress:
@@ -58,6 +64,22 @@ def run_convert(
             f"paths, by up to {1e3 * max(deviations_m):.0f} mm. See {REPORT!r} in the JSON.",
             file=sys.stderr,
         )
+    if clipped := sum(entry[REPORT].get(CLIPPED, 0) for entry in description["episodes"]):
+        print(
+            f"ee-control: {clipped} steps have labels beyond ±1, which this format clips. To keep "
+            "all of their motion, raise its translation_scale or rotation_scale.",
+            file=sys.stderr,
+        )
+
+
+def _labeller(action_format: str | None, chunk_length: int | None) -> Labeller | None:
+    if action_format is None:
+        if chunk_length is not None:
+            raise InputError("--chunk-length is for labels, so give --action-format too.")
+        return None
+    is_file = Path(action_format).suffix in (".json", ".h5")
+    read = ActionFormat.load if is_file else ActionFormat.preset
+    return Labeller(read(action_format), chunk_length)
 
 
 def _import(modules: Sequence[str]) -> None:
@@ -70,13 +92,15 @@ def _import(modules: Sequence[str]) -> None:
             raise InputError(f"--import {module!r} failed: {problem}") from problem
 
 
-def _start(recording: trajectories.Recording, control_mode: str, num_envs: int) -> Retargeter:
+def _start(
+    recording: trajectories.Recording, control_mode: str, num_envs: int, labeller: Labeller | None
+) -> Retargeter:
     num_envs = min(num_envs, len(recording.episodes))
     if num_envs > 1:
         reason = reason_not_to_batch(recording) if _has_gpu() else "torch sees no CUDA GPU"
         if reason is None:
             try:
-                retargeter = Retargeter(recording, control_mode, num_envs)
+                retargeter = Retargeter(recording, control_mode, num_envs, labeller)
             except InputError as problem:
                 if problem.__cause__ is None:  # The recording is at fault, not the simulator.
                     raise
@@ -85,7 +109,7 @@ def _start(recording: trajectories.Recording, control_mode: str, num_envs: int) 
                 print(f"Converting {num_envs} episodes at once.")
                 return retargeter
         print(f"Converting one episode at a time on the CPU: {reason}.")
-    return Retargeter(recording, control_mode, 1)
+    return Retargeter(recording, control_mode, 1, labeller)
 
 
 def _report(converted: Converted) -> str:

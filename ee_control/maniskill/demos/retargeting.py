@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
+from dataclasses import asdict
 from typing import Any, Callable, NamedTuple
 
 import gymnasium as gym
@@ -16,6 +17,7 @@ from mani_skill.utils.registration import REGISTERED_ENVS
 from mani_skill.utils.structs import Pose
 from torch import Tensor
 
+from ee_control import action_format
 from ee_control.errors import InputError, unknown_choice
 from ee_control.maniskill import release
 from ee_control.maniskill.arm.adapter import (
@@ -27,7 +29,7 @@ from ee_control.maniskill.arm.gripper import action_to_hold
 from ee_control.maniskill.arm.position import PositionArm
 from ee_control.maniskill.arm.state import without_unrecorded
 from ee_control.maniskill.arm.torque_modes import LAW_OF_MODE
-from ee_control.maniskill.demos import notes, recorded_settings
+from ee_control.maniskill.demos import labels, notes, recorded_settings
 from ee_control.maniskill.demos.following import Follower, HandFollower, RecordedStep
 from ee_control.maniskill.demos.tracking import steps_of_lead
 from ee_control.maniskill.demos.trajectories import Episode, Recording
@@ -101,7 +103,14 @@ def reason_not_to_batch(recording: Recording) -> str | None:
 class Retargeter:
     """Two environments: one in the recorded mode gives the path, and the other follows it."""
 
-    def __init__(self, recording: Recording, control_mode: str, num_envs: int) -> None:
+    def __init__(
+        self,
+        recording: Recording,
+        control_mode: str,
+        num_envs: int,
+        labeller: labels.Labeller | None = None,
+    ) -> None:
+        self._labeller = labeller
         self._recording, self._mode, self.num_envs = recording, control_mode, num_envs
         self._env_info = recording.description["env_info"]
         self._kwargs = {**self._env_info["env_kwargs"], "sim_backend": "cpu", "num_envs": 1}
@@ -127,6 +136,8 @@ class Retargeter:
                 self._env = self._make(control_mode=control_mode)
             cleanup.callback(self._env.close)
             self._check()
+            if labeller is not None:
+                labeller.check(self._env)
             arms = arms_in(self._env, PositionArm)
             self._note = notes.of_file(arms[0].settings.of_environment) if arms else None
             self.close = cleanup.pop_all().close
@@ -182,8 +193,11 @@ class Retargeter:
     def description(self) -> dict[str, Any]:
         """The new JSON, still without episodes."""
         env_info = {**self._env_info, "env_kwargs": {**self._kwargs, "control_mode": self._mode}}
-        kept = {k: x for k, x in self._recording.description.items() if k != notes.KEY}
+        outdated = (notes.KEY, action_format.KEY)
+        kept = {k: x for k, x in self._recording.description.items() if k not in outdated}
         note = {notes.KEY: self._note} if self._note else {}
+        if self._labeller is not None:
+            note[action_format.KEY] = asdict(self._labeller.format)
         return {**kept, "env_info": env_info, **note, "episodes": []}
 
     def convert(self, on_steps: Callable[[int], Any]) -> Iterator[Converted]:
@@ -238,7 +252,7 @@ class Retargeter:
         ends, at, tries = rows.new_tensor(recorded_steps), 0 * rows, 0 * rows
         done, counts = path.q.new_zeros(self.num_envs), torch.zeros_like(least_counts)
         deviations_m = path.q.new_zeros(counts.shape)
-        states, steps = [_copy({"obs": env.get_obs(), "env_states": env.get_state_dict()})], []
+        states, steps = [self._state(env.get_obs(), has_stepped=False)], []
         while (running := at < ends).any():
             now = at.clamp(max=len(path.actions) - 1)
             action, share, is_rest = self._action(
@@ -250,7 +264,7 @@ class Retargeter:
                     "Check its states and its actions for huge numbers."
                 )
             obs, reward, terminated, _, info = env.step(action)
-            states.append(_copy({"obs": obs, "env_states": env.get_state_dict()}))
+            states.append(self._state(obs, has_stepped=True))
             step = {"actions": action, "terminated": terminated, "rewards": reward.float()}
             steps.append(_copy({**step, **{x: info[x] for x in ("success", "fail") if x in info}}))
             at = at + (is_rest & running)
@@ -262,6 +276,12 @@ class Retargeter:
                 on_steps(int((is_rest & running).sum()))
         lengths = counts.sum(dim=0).tolist()
         return _Attempt(_stack(states), _stack(steps), lengths, counts, deviations_m)
+
+    def _state(self, obs: Any, has_stepped: bool) -> Any:
+        state = {"obs": obs, "env_states": self._env.get_state_dict()}
+        if self._labeller is not None:
+            state[labels.DATASET] = self._labeller.observe(self._env, has_stepped)
+        return _copy(state)
 
     def _recorded_path(self, batch: list[Episode]) -> _Path:
         """Its joints are the file's where that has states. Otherwise it is simulated again."""
@@ -383,6 +403,9 @@ class Retargeter:
         entry.update(control_mode=self._mode, elapsed_steps=length)
         entry["reset_kwargs"] = {"seed": episode.seed, "options": episode.options}
         entry[REPORT] = {"max_deviation_m": deviation_m, "growth": length / len(episode.actions)}
+        if self._labeller is not None:
+            arrays[labels.DATASET], clipped = self._labeller.labels(arrays[labels.DATASET])
+            entry[REPORT][labels.CLIPPED] = clipped
         if self._note:
             notes.add_to_episode(self._note, entry, self._arm_settings[row])
         return Converted(episode, entry, arrays)
