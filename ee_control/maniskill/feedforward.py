@@ -25,7 +25,7 @@ from ee_control.stateful import with_velocities
 
 # Metres or radians, and the same a second: well above float32's rounding, below the torque limits.
 _NUDGE, _GOAL_NUDGE, _SPEED_NUDGE = 0.02, 0.005, 0.01
-_AHEAD_S = 0.05
+_AHEAD_S, _SHARES_OF_LEAD = 0.05, 17
 # PhysX's drives act as if the links were somewhat heavier. So their model is drawn toward the real
 # joints, but by no more than these radians in a step, which adds little to a contact.
 _MOST_CORRECTION = 1e-3
@@ -127,7 +127,16 @@ class _OfSprings(Feedforward):
         direct = poses.twist(pose, next_pose[:, 0].double())
         missing = direct - times(move, torch.cat([direct, rest], dim=-1))
         lead = times(_inverse(move[..., :6]), missing)
-        action, goal = self._within_range(hand, poses.moved(pose, direct + lead))
+        # Out of range, the lead gives way first. With only a part of the move and all of its lead,
+        # the hand would swing about a distant pose for ever.
+        shares = torch.linspace(1, 0, _SHARES_OF_LEAD, dtype=hand.dtype, device=hand.device)
+        goals = poses.moved(pose, direct + shares[:, None, None] * lead)
+        (actions, is_beyond), goals = self._within_range(hand, goals)
+        chosen = (
+            is_beyond[:-1].int().cumprod(dim=0).sum(dim=0),
+            torch.arange(len(hand), device=hand.device),
+        )
+        action, goal = ArmAction(actions[chosen], is_beyond[0]), goals[chosen]
 
         given = torch.cat([poses.twist(pose, goal), rest], dim=-1)
         self._model = poses.moved(pose, times(move, given)), times(rate, given)
@@ -165,7 +174,7 @@ class _OfSprings(Feedforward):
         return hand[0], velocity, response[..., :6] / _GOAL_NUDGE, per_velocity, drift
 
     def _within_range(self, hand: Tensor, goal: Tensor) -> tuple[ArmAction, Tensor]:
-        """The action for a ``(num_envs, 7)`` goal, and the goal that it really gives."""
+        """The action for a ``(..., num_envs, 7)`` goal, and the goal that it really gives."""
         part = self.arm.part
         move = move_to(self.arm.current().spec.command, goal, hand)
         move = move.masked_fill(move == 0, NEXT_TO_NOTHING)  # A zero would keep the last goal.

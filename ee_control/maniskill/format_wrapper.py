@@ -55,9 +55,11 @@ class ActionFormatWrapper(gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordConst
 
     A chunk gives the last observation. Rewards are summed, and ``info`` is taken, up to the step at
     which an episode ends. An environment that is reset within a chunk holds still for the rest.
-    ``info["action_format"]`` has two ``(num_envs,)`` flags: ``saturated`` if the mode's range or
-    the arm's limits kept the hand from a pose, and ``invalid`` if an action was none, such as NaN.
-    The last pose then stands.
+
+    ``info["action_format"]`` has four ``(num_envs,)`` tensors. ``position_error`` and
+    ``rotation_error`` are the metres and radians from the hand to its last pose, or NaN after a
+    reset. ``saturated`` is set if the mode's range or the solver's bounds kept the hand from a
+    pose, and ``invalid`` if an action was none, such as NaN. The pose before it then stands.
 
     Args:
         env: An environment with one arm in an end-effector or a torque mode. It may be wrapped, by
@@ -135,8 +137,12 @@ class ActionFormatWrapper(gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordConst
             was_reset = was_reset | (task.elapsed_steps <= before).to(chunk.device)
             saturated, invalid = saturated | falls_short, invalid | is_bad
             self._joints_left_at = task.agent.robot.get_qpos().clone()
-        assert result is not None
-        return (*result[:4], {**result[4], _KEY: {"saturated": saturated, "invalid": invalid}})
+        assert result is not None and self._memory is not None
+        miss = _miss(self._robot().hands(), self._memory.goal)
+        metres, radians = miss.masked_fill(was_reset[:, None], np.nan).unbind(1)
+        report = {"position_error": metres, "rotation_error": radians}
+        report.update(saturated=saturated, invalid=invalid)
+        return (*result[:4], {**result[4], _KEY: report})
 
     def _checked(self, action: Any) -> Tensor:
         """As ``(num_envs, H, width)``."""
@@ -172,8 +178,8 @@ class ActionFormatWrapper(gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordConst
         format, robot = self.format, self._robot()
         hand, measured_opening = robot.hands(), robot.openings()
         last, is_new = self._recalled(robot, hand, measured_opening)
-        miss = poses.twist(hand, last.goal).unflatten(-1, (2, 3)).norm(dim=-1)
-        is_on_path = ((miss[..., 0] <= _ON_PATH[0]) & (miss[..., 1] <= _ON_PATH[1])).all(dim=1)
+        metres, radians = _miss(hand, last.goal).unbind(1)
+        is_on_path = (metres <= _ON_PATH[0]) & ((radians <= _ON_PATH[1]) | (format.width == 3))
         references = {
             "measured": hand if format.setpoint else _where(is_on_path, last.goal, hand),
             "chunk": last.chunk_start,
@@ -233,6 +239,12 @@ def _space(format: ActionFormat, robot: PolicyRobot, chunk_length: int | None) -
     sides = [-x for x in of_arm] + [low] * grippers, of_arm + [high] * grippers
     lows, highs = (np.tile(side, shape).astype(np.float32) for side in sides)
     return gym.spaces.Box(lows, highs, dtype=np.float32)
+
+
+def _miss(hands: Tensor, goals: Tensor) -> Tensor:
+    """``(num_envs, 2)``: the most metres and radians of any tip."""
+    lengths: Tensor = poses.twist(hands, goals).unflatten(-1, (2, 3)).norm(dim=-1)
+    return lengths.amax(dim=1)
 
 
 def _where(rows: Tensor, these: Any, others: Any) -> Any:

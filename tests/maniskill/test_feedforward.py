@@ -35,6 +35,8 @@ def test_the_hand_is_there_after_each_smooth_chunk(make_many, mode, name):
         path = path_from(hand_of(env, in_world), sign * TWIST)
         flags = env.step(chunk_along(format, path))[-1]["action_format"]
         assert_at(hand_of(env, in_world), path[-1])
+        measured = [float(flags[x].max()) for x in ("position_error", "rotation_error")]
+        assert measured == pytest.approx(worst(hand_of(env, in_world), path[-1]), abs=1e-4)
         assert not (flags["saturated"] | flags["invalid"]).any()
 
 
@@ -58,6 +60,15 @@ def test_single_moves_from_the_measured_hand_add_up(make_one, mode, robot, laps)
         assert_at(hand_of(env), pose)
         misses.append(worst(hand_of(env), pose))
     print(f"{robot}, {mode}: {np.max(misses, axis=0) * (1e3, 180 / np.pi)} mm and degrees")
+
+
+@pytest.mark.parametrize("mode", [IMPEDANCE, DELTA])
+def test_the_hand_settles_at_a_pose_that_is_far_beyond_one_action(make_one, mode):
+    format = ActionFormat("absolute")
+    env = ActionFormatWrapper(make_one(mode), format)
+    start, far = path_from(hand_of(env), np.array([-0.1, 0.2, 0.15, 0.4, 0, 0.6]), steps=1)
+    assert env.step(chunk_along(format, [start] + [far] * 25))[-1]["action_format"]["saturated"]
+    assert_at(hand_of(env), far, 2e-4, 0.05)
 
 
 def test_a_level_hand_passes_through_the_modes_gimbal_lock(make_one):
