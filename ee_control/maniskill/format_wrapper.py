@@ -215,7 +215,10 @@ class ActionFormatWrapper(gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordConst
             return fresh, torch.ones_like(joints[:, 0], dtype=torch.bool)
         is_new = (self._task.elapsed_steps == 0).to(joints.device)
         is_new = is_new | ((joints - self._joints_left_at).abs() > _PLACED).any(dim=1)
-        memory = _Memory(*_where(is_new, fresh, self._memory))
+        memory = self._memory
+        if self.format.setpoint and robot.arm.part.config.use_target:
+            memory = memory._replace(goal=robot.goals())  # Which the mode's anti-windup has moved.
+        memory = _Memory(*_where(is_new, fresh, memory))
         if self._is_chunk_new:
             memory = memory._replace(chunk_start=hand, opening_at_chunk_start=opening)
         return memory, is_new

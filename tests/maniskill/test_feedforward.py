@@ -36,7 +36,8 @@ def test_the_hand_is_there_after_each_smooth_chunk(make_many, mode, name):
         flags = env.step(chunk_along(format, path))[-1]["action_format"]
         assert_at(hand_of(env, in_world), path[-1])
         measured = [float(flags[x].max()) for x in ("position_error", "rotation_error")]
-        assert measured == pytest.approx(worst(hand_of(env, in_world), path[-1]), abs=1e-4)
+        if format.reference in ("chunk", "absolute"):  # Others go on from the last chunk's pose.
+            assert measured == pytest.approx(worst(hand_of(env, in_world), path[-1]), abs=1e-5)
         assert not (flags["saturated"] | flags["invalid"]).any()
 
 
