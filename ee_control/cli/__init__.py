@@ -122,6 +122,12 @@ def _add_convert(commands: Any) -> None:
     add("output", type=Path, help="the new .h5 file; its .json goes beside it")
     add("-c", "--control-mode", default="pd_ee_delta_pose", help="default: %(default)s")
     add("-n", "--num-envs", type=_count, default=64, help="at once on a GPU (default: %(default)s)")
+    add(
+        "--action-format",
+        metavar="FORMAT",
+        help="also label each step in this format: a preset such as umi, or a .json file",
+    )
+    add("--chunk-length", type=_count, metavar="H", help="label each step with a chunk of H")
     add("--overwrite", action="store_true", help="replace the output's files if they exist")
     add(
         "--import",
@@ -167,6 +173,8 @@ def _write_recording(options: argparse.Namespace) -> int:
                 options.num_envs,
                 options.overwrite,
                 options.modules,
+                options.action_format,
+                options.chunk_length,
             )
     except KeyboardInterrupt:
         print(f"ee-control: Interrupted. {_INTERRUPTED[options.command]}", file=sys.stderr)

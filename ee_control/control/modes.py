@@ -42,21 +42,20 @@ class Mode(NamedTuple):
 
     def command(self, settings: Settings) -> Command:
         as_vector = settings["rotation_vector_actions"] or self.preset is not None
-        rotation: Any = "rotation_vector" if as_vector else "euler_xyz"
+        rotation: Any = "rotation_vector" if as_vector else "euler_XYZ"
         if self.takes_quaternion:
             if self.normalized:
                 raise InputError("A quaternion cannot be scaled: _normalize_action must be False.")
-            rotation = "quaternion"
+            rotation = "quaternion_wxyz"
         if not self.rotates:
             rotation = "keep_orientation" if self.use_delta else settings.preset.position_rotation
+        references = ("measured", "target") if self.use_delta else ("absolute", "absolute_target")
         return Command(
+            references[bool(self.use_target)],
+            "tool" if self.use_delta and "body_translation" in self.frame else "base",
             rotation,
-            relative=self.use_delta,
-            from_last_goal=self.use_target,
-            translation_in_tip_axes="body_translation" in self.frame,
-            rotation_in_tip_axes="body_aligned" in self.frame,
-            normalized=self.normalized,
-            clips_each_axis=self.preset is not None,
+            rotation_frame="tool" if self.use_delta and "body_aligned" in self.frame else "base",
+            clip=("norm" if self.preset is None else "each") if self.normalized else None,
         )
 
 

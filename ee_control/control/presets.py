@@ -23,7 +23,7 @@ class IkPreset(Preset):
     """Whether it reproduces stock: one tip, few settings, and no regard for mimic joints."""
     reads_alpha: bool = True
     """Whether it heeds ManiSkill's ``delta_solver_config``."""
-    delta_rotation: Literal["rotation_vector", "euler_xyz"] = "euler_xyz"
+    delta_rotation: Literal["rotation_vector", "euler_XYZ"] = "euler_XYZ"
     """Of ``Controller.step``."""
     position_rotation: Literal["keep_orientation", "identity"] = "identity"
     """Where an absolute position with no rotation aims the hand."""

@@ -19,7 +19,7 @@ from ee_control.backends.fused import cuda, launch
 from ee_control.backends.fused.cuda import Driver
 from ee_control.backends.fused.nvrtc import load_nvrtc
 from ee_control.backends.fused.source import Reversed, kernel_source, row_function
-from ee_control.control.actions import Command
+from ee_control.control.actions import TO_POSE, Command
 from ee_control.mechanics.kinematics import JacobianProgram, PoseProgram
 from tests.support import recording_driver, robots
 from tests.support.programs import step, step_and_values
@@ -28,14 +28,14 @@ from tests.support.recording_driver import CONTEXT
 STREAM = 0x7F00_0000_0000
 STOCKS_GPU, STOCKS_CPU = {"preset": "maniskill_gpu"}, {"preset": "maniskill_cpu"}
 PER_ENV = {"tool_offset": PerEnv(torch.zeros(2, 7)), "workspace": PerEnv(torch.zeros(2, 2, 3))}
-IN_MANISKILL = Command("euler_xyz", True, True, True, True, normalized=True)
+IN_MANISKILL = Command("target", "tool", "euler_XYZ", clip="norm")
 PROGRAMS = {
     "pose": PoseProgram,
     "jacobian": JacobianProgram,
     "step": step,
-    "single step": lambda chain: step(chain, Command("euler_xyz", True), STOCKS_GPU),
+    "single step": lambda chain: step(chain, Command(rotation="euler_XYZ"), STOCKS_GPU),
     "closed loop": lambda chain: step(chain, IN_MANISKILL, STOCKS_CPU, report="state"),
-    "solve": lambda chain: step(chain, Command("quaternion", False), report="solution"),
+    "solve": lambda chain: step(chain, TO_POSE, report="solution"),
     "everything": lambda chain: step(chain, IN_MANISKILL, locked=1, alpha=0.5, report="state"),
     "per environment": lambda chain: step(chain, settings=PER_ENV),
 }

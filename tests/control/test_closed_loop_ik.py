@@ -11,7 +11,7 @@ from benchmarks.reference import Reference, join_pose
 from ee_control import Chain, Controller, EEControlError
 from ee_control.backends import eager
 from ee_control.backends.probe import probe_inputs
-from ee_control.control.actions import Command
+from ee_control.control.actions import TO_POSE
 from tests.support import programs, robots
 from tests.support.selection import sampled, slow
 
@@ -73,7 +73,7 @@ def test_gradients_match_finite_differences(panda, backend):
 
 
 def test_the_probe_sees_the_solver_move(panda):
-    program = programs.step(panda, Command("quaternion", False), {"preset": "maniskill_cpu"})
+    program = programs.step(panda, TO_POSE, {"preset": "maniskill_cpu"})
     uniforms, (q, pose) = probe_inputs(program, torch.device("cpu"), torch.float32)
     targets = eager.compile_program(program, q.device, q.dtype)(uniforms)(q, pose)["q_target"]
     assert (targets - q).abs().amax(dim=1).min() > 0.02

@@ -9,7 +9,7 @@ from ee_control.control.settings import parse_settings
 from ee_control.control.step import StepProgram
 from ee_control.control.term import Spec
 
-MOVE = Command("rotation_vector", relative=True)
+MOVE = Command()
 
 
 def step_and_values(chain, command=MOVE, settings=None, locked=0, report="targets", **given):

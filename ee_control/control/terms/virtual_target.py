@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 from ee_control.control.actions import PoseTarget
 from ee_control.control.parameters import (
     Numeric,
+    Use,
     supplied,
 )
 from ee_control.control.problem import (
@@ -53,7 +54,8 @@ class VirtualTarget(Term):
 
     @classmethod
     def of(cls, spec: Spec) -> Term | None:
-        return cls(spec.arm) if spec.command.from_last_goal else None
+        has_goal_anyway = bool(spec.use & Use.TORQUE_MODES)
+        return cls(spec.arm) if spec.command.from_last_goal and not has_goal_anyway else None
 
     def values(self, spec: Spec) -> Mapping[Numeric, Any]:
         return {}

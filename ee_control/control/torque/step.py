@@ -13,11 +13,11 @@ from typing import Any
 
 import numpy as np
 
-from ee_control.control.actions import Command, PoseTarget, pose_target
+from ee_control.control.actions import Command, PoseTarget, is_unusable
 from ee_control.control.presets import TorquePreset
 from ee_control.control.step import CONTROL_PERIOD
 from ee_control.control.term import GOAL, Spec, Stage, State, Tip
-from ee_control.control.terms.action_range import scaled_action
+from ee_control.control.terms.action_range import CHUNK_START, decoded, scaled_action
 from ee_control.control.terms.hold import HELD_AXES
 from ee_control.control.terms.rest_posture import RestPosture
 from ee_control.control.torque import laws, parameters
@@ -76,7 +76,7 @@ class GoalProgram(RobotProgram):
     def arguments(self) -> tuple[Field, ...]:
         return (
             joints_field(self.arm.chain),
-            Field("action", (6,)),
+            Field("action", (self.command.width,)),
             *(x.input for x in self.states),
         )
 
@@ -93,13 +93,14 @@ class GoalProgram(RobotProgram):
             tip, row = Tip(0, posed.placed.tip, Pose(last[:3], last[3:])), posed.row
             start = Pose(tip.pose.position, rotations.normalize(xp, tip.pose.quaternion))
             move = scaled_action(row, self.command, values["action"], 0, 1)
-            target = self.terms.goal(row, pose_target(xp, self.command, move, tip.pose, start), tip)
+            target = self.terms.goal(row, decoded(row, self.command, move, tip, start), tip)
             pose = pose_vector(xp, target.goal)
-            is_bad = xp.any(is_not_finite(xp, xp.concat([values["action"], pose]))) | posed.is_bad
+            is_bad = is_unusable(xp, self.command, values["action"]) | posed.is_bad
+            is_bad = is_bad | xp.any(is_not_finite(xp, pose))
             outputs = {GOAL: xp.where(is_bad, pose_vector(xp, tip.pose), pose)}
             for term in self.terms.each:
-                own = term.update(row, outputs)
-                outputs.update({name: xp.where(is_bad, 0.0, x) for name, x in own.items()})
+                for name, x in term.update(row, outputs).items():
+                    outputs[name] = x if name == CHUNK_START else xp.where(is_bad, 0.0, x)
             return {
                 **outputs,
                 _BAD_ACTION.name: xp.stack([xp.where(is_bad, 1.0, 0.0)]),

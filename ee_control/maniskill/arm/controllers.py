@@ -211,7 +211,7 @@ class EEPosController(ArmController, PDEEPosController):
             turn = rotation_conversions.axis_angle_to_matrix(action[:, 3:])
             angles = rotation_conversions.matrix_to_euler_angles(turn, "XYZ")
             action = torch.cat([action[:, :3], angles], dim=1)
-        elif self._adapter.command.rotation == "quaternion":
+        elif self._adapter.command.rotation == "quaternion_wxyz":
             turn = action[:, 3:] / action[:, 3:].norm(dim=1, keepdim=True)  # NaN if it is zero.
             action = torch.cat([action[:, :3], poses.to_euler_xyz(turn)], dim=1)
         named = self

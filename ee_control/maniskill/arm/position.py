@@ -157,7 +157,7 @@ class PositionArm(ArmAdapter):
             given.update(self._for_blocked_target())
         if self.route.name != "kernel":  # The action is what ``routes.as_command`` gives.
             given["keeps_orientation"] = command.rotation == "keep_orientation"
-            command = Command("quaternion", command.relative, command.from_last_goal)
+            command = Command(command.reference, rotation="quaternion_wxyz")
         elif command.normalized:
             given.update(zip(action_range.BOUNDS, (getattr(part, x) for x in routes.BOUNDS)))
             given[action_range.ROTATION_SCALE.name] = live.rotation_scale
