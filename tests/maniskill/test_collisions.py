@@ -54,7 +54,11 @@ def peak_force(env, actions, only=""):
             others = {body.entity.name for body in bodies - links}
             if not any(only in body.entity.name for body in bodies):
                 continue
-            if bodies & links and not bodies <= fingers and all((only or "table") in x for x in others):
+            if (
+                bodies & links
+                and not bodies <= fingers
+                and all((only or "table") in x for x in others)
+            ):
                 impulse = sum(point.impulse for point in contact.points)
                 peak.append(math.hypot(*impulse) * env.sim_freq)
 
