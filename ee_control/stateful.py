@@ -15,12 +15,13 @@ from ee_control.backends.base import Compiled, Outputs, working_eps
 from ee_control.backends.chooser import choose
 from ee_control.control.presets import TorquePreset
 from ee_control.control.step import StepProgram, ToolPoseProgram
+from ee_control.control.substep import SUBSTEP_PERIOD, SubstepProgram
 from ee_control.control.term import GOAL, Spec, State
 from ee_control.control.torque.step import GoalProgram, TorqueProgram
 from ee_control.errors import InputError
 from ee_control.tensors import Argument, Call, Placement, joints_argument
 
-ModeProgram = Union[StepProgram, GoalProgram, TorqueProgram]
+ModeProgram = Union[StepProgram, GoalProgram, TorqueProgram, SubstepProgram]
 Known = dict[tuple[ModeProgram, ...], tuple[str, list[Compiled]]]
 """The backend and the kernels of programs that have been compiled."""
 
@@ -30,7 +31,8 @@ class StatefulController:
 
     Attributes:
         programs: One ``StepProgram``; or a ``GoalProgram`` and a ``TorqueProgram``.
-        compiled: A kernel for each.
+        substep: What runs between two steps of a ``StepProgram``, if it has terms for that.
+        compiled: A kernel for each of these, in that order.
         values: Their parameters, by name.
     """
 
@@ -38,17 +40,18 @@ class StatefulController:
         """``known`` is looked in, and added to."""
         self.spec, self.placement, self.requested_backend = spec, placement, backend
         self.programs: tuple[ModeProgram, ...]
+        self.substep: SubstepProgram | None = None
         if isinstance(spec.preset, TorquePreset):
             goal, of_goal = GoalProgram.of(spec)
             torque, of_torque = TorqueProgram.of(spec, goal)
             self.programs, self.values = (goal, torque), {**of_goal, **of_torque}
         else:
             step, self.values = StepProgram.of(spec, "state", working_eps(placement.dtype))
-            self.programs = (step,)
-        if self.programs not in known:
-            device, dtype = placement.device, placement.dtype
-            known[self.programs] = choose(backend, self.programs, device, dtype, on_buffers=True)
-        self.backend, self.compiled = known[self.programs]
+            self.programs, self.substep = (step,), SubstepProgram.of(spec)[0]
+        each = (*self.programs, *filter(None, [self.substep]))
+        if each not in known:
+            known[each] = choose(backend, each, placement.device, placement.dtype, on_buffers=True)
+        self.backend, self.compiled = known[each]
         self.states: tuple[State, ...] = self.programs[-1].states
         self.action_width = spec.command.width * spec.arm.tips
 
@@ -86,6 +89,19 @@ class StatefulController:
             )
         return self.calls[index].run(*inputs, *(state[x.name] for x in own))
 
+    def after_substeps(self, q: Tensor, outputs: Outputs) -> Outputs:
+        """A position step's outputs as a simulator has them one control period later."""
+        if self.substep is None:
+            return outputs
+        target, call = outputs["q_target"], self._substep_call
+        substeps = max(1, round(self.spec["control_period"] / self.values[SUBSTEP_PERIOD.name]))
+        for _ in range(substeps):
+            outputs = {
+                **outputs,
+                **call.run(q, target, *(outputs[x.name] for x in self.substep.states)),
+            }
+        return {**outputs, "q_target": outputs["q_set"]}
+
     # Each is made when it is first needed, and kept, as binding copies constants to a GPU.
 
     @cached_property
@@ -104,6 +120,13 @@ class StatefulController:
             )
             for compiled, program, own in zip(self.compiled, self.programs, ([q, action], [motion]))
         ]
+
+    @cached_property
+    def _substep_call(self) -> Call:
+        assert self.substep is not None
+        joints = (Argument(x.name, x.shape, "one for each joint") for x in self.substep.inputs[:2])
+        arguments = (*joints, *map(_argument, self.substep.states))
+        return Call(self.compiled[-1], self.substep, self.values, self.placement, *arguments)
 
     @cached_property
     def kinematics(self) -> Call:

@@ -40,6 +40,8 @@ class Stage(enum.IntEnum):
     """The weights, and the choice among equal answers."""
     FILTER = enum.auto()
     """The joint targets, after the search."""
+    SUBSTEP = enum.auto()
+    """The set-points between two steps, at the rate of the physics or the robot."""
 
 
 class State(NamedTuple):
@@ -188,6 +190,8 @@ class Term:
     param: ClassVar[Numeric]
     outputs: ClassVar[tuple[Field, ...]] = ()
     """What it adds to a step's diagnostics."""
+    replaces: ClassVar[tuple[type[Term], ...]] = ()
+    """The terms whose work it takes over."""
 
     def __init_subclass__(cls) -> None:
         if "stage" in vars(cls):
@@ -239,11 +243,16 @@ class Term:
 
     def update(self, row: Row, outputs: Values) -> Values:
         """Its next ``states`` by name, but for the goal. An invalid row keeps the last ones."""
-        return {}
+        return {x.name: row.last(x) for x in self.states if self.stage is Stage.SUBSTEP}
 
     def diagnostics(self, row: Row, move: JointMove) -> Values:
         """The values of ``outputs``."""
         return {}
+
+    def substep(self, row: Row, target: Array) -> tuple[Array, Values]:
+        """The ``(N,)`` set-point one substep further toward ``target``, and its next ``states``.
+        A target that is not finite asks it to stop."""
+        return target, {}
 
 
 class Terms(NamedTuple):
@@ -297,6 +306,7 @@ def build(
     """
     kinds = sorted((x for x in TERMS if x.stage in stages), key=_place)
     terms = tuple(term for term in (kind.of(spec) for kind in kinds) if term is not None)
+    terms = tuple(x for x in terms if not any(type(x) in other.replaces for other in terms))
     given = {param: spec[param.name] for param in params if spec[param.name] is not None}
     for term in terms:
         given.update(term.values(spec))

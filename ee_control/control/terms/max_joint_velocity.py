@@ -26,7 +26,8 @@ class MaxJointVelocity(Term):
     stage, rank = Stage.FILTER, 1
     param = _OrTrue(
         "max_joint_velocity",
-        "Rad/s or m/s. All joints slow down alike, so the hand keeps its direction.",
+        "Rad/s or m/s. All joints slow down alike, so the hand keeps its direction. With "
+        "max_joint_acceleration or max_joint_jerk, it bounds the set-points as they do.",
         Use.STEP,
         wanted=f"True for the robot's own, or a positive number, {OR_PER_JOINT}",
         # Below this, the reciprocal's square would overflow in a gradient.
