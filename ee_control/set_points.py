@@ -12,21 +12,19 @@ from torch import Tensor
 
 from ee_control.action_controller import ActionController
 from ee_control.backends.chooser import choose
+from ee_control.control.drive_model import DRIVE_INERTIAS, DRIVE_LAGS, TICK_PERIOD, DriveModel
 from ee_control.control.parameters import NOT_NEGATIVE, POSITIVE, Numeric, Param, PerJoint
 from ee_control.control.settings import Settings
-from ee_control.control.substep import DRIVE_LAGS, SUBSTEP_PERIOD, SubstepProgram
-from ee_control.control.term import Row, Spec, State, Term, Terms
+from ee_control.control.substep import SUBSTEP_PERIOD, SubstepProgram, substep_period_s
+from ee_control.control.term import Spec, Stage, Terms, build
 from ee_control.control.terms.joint_bounds import JointLimits
-from ee_control.control.terms.motion_limits import LIMITS, SET_POINT
+from ee_control.control.terms.motion_limits import LIMITS
 from ee_control.control.terms.virtual_target import BlockedTarget
 from ee_control.errors import InputError, unknown_choice
-from ee_control.program.arrays import Array, is_not_finite
-from ee_control.program.fields import Values
 from ee_control.program.per_env import PerEnv
 from ee_control.tensors import Placement, joints_argument, per_env_arguments
 
 _DRIVE_LAG = PerJoint("drive_lag", valid=NOT_NEGATIVE, for_other_joints=0.0)
-_LAGGING = "lagging"
 _PATIENCE = 3  # Control periods.
 
 
@@ -45,11 +43,10 @@ class SetPointStream:
         timeout: After so many seconds of ticks without an action, the arm brakes. By default three
             of the controller's control periods.
         drive_lag: The seconds by which a steadily moving joint trailed its target in training:
-            one number, or one for each joint. By default the controller's. With 0, the set-points
-            go to the targets as quickly as they may.
-        limits: ``max_joint_velocity``, ``max_joint_acceleration`` and ``max_joint_jerk``, for a
-            controller that has neither of the last two. The first is by default the controller's,
-            or else the robot's own.
+            one number, or one for each joint. By default the controller's, and an exported one
+            also knows the arm's inertia. With 0, the set-points go straight to the targets.
+        limits: ``max_joint_velocity``, ``max_joint_acceleration`` and ``max_joint_jerk`` of
+            the real arm. Each is by default the controller's, and the first else the chain's.
     """
 
     def __init__(
@@ -74,13 +71,13 @@ class SetPointStream:
         # In float32, rounding alone would be too much jerk at a robot's rate.
         self._placement = placement = Placement(controller.placement.device, torch.float64)
         self._joints = spec.arm.joints
-        lags_s = _drive_lags_s(spec) if drive_lag is None else _DRIVE_LAG.checked(drive_lag)
-        program, values = _program(controller, period_s, lags_s, limits)
+        given = {**spec.given, **_drives(spec, drive_lag), TICK_PERIOD.name: period_s}
+        program, values = _program(replace(spec, given=given), limits)
+        values = {name: _copied(x, placement) for name, x in values.items()}
         backend = "fused" if controller.backend == "fused" else "torch"
         _, (compiled,) = choose(backend, [program], placement.device, placement.dtype)
         # A tick gives the kernel only tensors that were made here, and so checks none.
         self._kernel = compiled(values)
-        self._per_env = [tensor for _, tensor in per_env_arguments(program, values)]
         self._names = [state.name for state in program.states]
 
         self._batch = tuple(q.shape[:-1]) if isinstance(q, Tensor) else ()
@@ -92,13 +89,18 @@ class SetPointStream:
                 raise InputError(
                     f"{name} is a PerEnv for {len(value.tensor)} arms, but q is for {len(q)}."
                 )
+        in_place = per_env_arguments(program, values)
+        self._per_env = [x.expand(len(q), *argument.shape) for argument, x in in_place]
         self._bounds = _position_limits(spec, q)
         self._of_step = controller.reset(q.to(controller.placement.dtype))
         start = q[:, : self._joints]
         self._of_ticks = {
-            x.name: start if x.initial == "joints" else torch.zeros_like(start)
+            x.name: start if x.initial == "joints" else q.new_zeros(len(q), x.width)
             for x in program.states
         }
+        if DriveModel.STATE in self._of_ticks:
+            for positions in DriveModel.positions(self._of_ticks[DriveModel.STATE]):
+                positions.copy_(start)
         self._ticks, self._nowhere = 0, torch.full_like(start, math.nan)
         self._order = self._nowhere, self._patience
         """The joint targets, and the count of ticks at which they expire."""
@@ -122,9 +124,10 @@ class SetPointStream:
         dtype, arguments = controller.placement.dtype, controller.calls[0].given
         q = self._rows(q, self._placement, arguments[0])
         action = self._rows(action, controller.placement, arguments[1])
-        if self._names[0] == _LAGGING:
-            # The simulated arm had no limits, and would be this much further by now.
-            q[:, :joints] += now[_LAGGING] - now[SET_POINT]
+        if DriveModel.STATE in now:
+            # The simulated arm would be further by what the robot's limits have held back.
+            model, set_points = DriveModel.positions(now[DriveModel.STATE])
+            q[:, :joints] += model - set_points
         q, state = q.to(dtype), self._of_step
         if self.is_stale:
             is_known, fresh = q.isfinite().all(dim=1, keepdim=True), controller.reset(q)
@@ -159,81 +162,58 @@ class SetPointStream:
         return x.reshape(-1, x.shape[-1]).clone()
 
 
-class _DriveLag(Term):
-    """A drive of stiffness k and damping d moves a light joint at k / d times its error.
-
-    Each output is a weighted mean of the inputs so far, so it keeps all limits that those keep.
-    """
-
-    param = PerJoint("share_of_error", example=0.5, valid=None)
-
-    @property
-    def states(self) -> tuple[State, ...]:
-        return (State(_LAGGING, self.arm.joints, "joints"),)
-
-    def substep(self, row: Row, target: Array) -> tuple[Array, Values]:
-        xp, last = row.xp, row.last(self.states[0])
-        stops = xp.any(is_not_finite(xp, target))
-        moved = xp.add_product(last, row[self.param], target - last)
-        # The limits then come after it, and it stays with them as they brake.
-        return moved, {_LAGGING: xp.where(stops, row.values[f"last_{SET_POINT}"], moved)}
-
-
-def _program(
-    controller: ActionController, period_s: float, lags_s: Any, limits: dict[str, Any]
-) -> tuple[SubstepProgram, dict[str, Any]]:
-    """Limits that the simulated arm had come before its drives. Others follow the simulated arm."""
-    spec, params = controller.spec, {x.name: x for x in LIMITS}
+def _program(spec: Spec, limits: dict[str, Any]) -> tuple[SubstepProgram, dict[str, Any]]:
+    """``spec`` is given the robot's period and the drives that it is to imitate."""
+    params = {x.name: x for x in LIMITS}
     for name in limits.keys() - params.keys():
         raise InputError(unknown_choice("limit", name, params))
     limits = {name: params[name].checked(x) for name, x in limits.items() if x is not None}
-    if controller.substep is None:
-        settings = {LIMITS[0].name: spec.arm.chain.max_velocity[: spec.arm.joints]}
-        settings.update(
-            {k: x for k, x in {**spec.settings.changed, **limits}.items() if x is not None}
-        )
-        spec = replace(spec, settings=Settings(settings))
-    elif limits:
-        raise InputError(
-            "The controller has its own limits, which the policy has learnt. "
-            f"Leave out {', '.join(limits)}."
-        )
-    program, values = SubstepProgram.of(
-        replace(spec, given={**spec.given, SUBSTEP_PERIOD.name: period_s})
-    )
+    own = {LIMITS[0].name: spec.arm.chain.max_velocity[: spec.arm.joints]}
+    settings = {k: x for k, x in {**spec.settings.changed, **limits}.items() if x is not None}
+    tick_s = spec[TICK_PERIOD.name]
+    on_robot = replace(_with_substep(spec, tick_s), settings=Settings({**own, **settings}))
+    program, values = SubstepProgram.of(on_robot)
     if program is None:
         raise InputError(
             "The controller has no limit on acceleration or jerk, so give the robot's as "
             "max_joint_acceleration and max_joint_jerk."
         )
-    values = {
-        k: PerEnv(x.tensor.detach().to(controller.placement.device, torch.float64, copy=True))
-        if isinstance(x, PerEnv)
-        else x
-        for k, x in values.items()
-    }
-    if isinstance(lags_s, PerEnv):
-        raise InputError(f"drive_lag must be {_DRIVE_LAG.wanted}, not a PerEnv.")
-    lags_s = _DRIVE_LAG.constant(spec.arm, lags_s)
-    if not lags_s.any():
+    if not np.any(spec[DRIVE_LAGS]):
         return program, values
-    lag, (terms, inputs) = _DriveLag(spec.arm), program.terms
-    share = -np.expm1(-period_s / np.maximum(lags_s, 1e-12))
-    own, values[lag.param.name] = lag.param.fitted(spec.arm, share)
-    terms = (lag, *terms) if controller.substep is None else (*terms, lag)
-    return replace(program, terms=Terms(terms, (*inputs, own))), values
+    in_simulation = _with_substep(spec, max(substep_period_s(spec), tick_s))
+    simulated, values = build(in_simulation, stages=[Stage.SUBSTEP])
+    model = DriveModel(spec.arm, simulated.states)
+    fitted = [param.fitted(spec.arm, x) for param, x in model.values(on_robot).items()]
+    terms = Terms((*simulated.each, model), (*simulated.params, *(each for each, _ in fitted)))
+    return replace(program, terms=terms), {**values, **{x.param.name: v for x, v in fitted}}
 
 
-def _drive_lags_s(spec: Spec) -> Any:
-    """An exported arm's, or the one that a controller was built from a chain with."""
-    if (lags_s := spec[DRIVE_LAGS]) is not None:
-        return lags_s
-    if (for_contacts := spec[BlockedTarget.param.name]) is not None:
-        return (for_contacts[2] - 0.5) * spec["control_period"]
+def _with_substep(spec: Spec, period_s: float) -> Spec:
+    return replace(spec, given={**spec.given, SUBSTEP_PERIOD.name: period_s})
+
+
+def _drives(spec: Spec, drive_lag: Any) -> dict[str, Any]:
+    """What ``spec`` must be given, or not be, for the model of the drives."""
+    if isinstance(drive_lag, PerEnv):
+        raise InputError(f"drive_lag must be {_DRIVE_LAG.wanted}, not a PerEnv.")
+    if drive_lag is not None:
+        lags_s = _DRIVE_LAG.constant(spec.arm, _DRIVE_LAG.checked(drive_lag))
+        return {DRIVE_LAGS: lags_s, DRIVE_INERTIAS: None}
+    if spec[DRIVE_LAGS] is not None:
+        return {}
+    if (for_contacts := spec[BlockedTarget.param.name]) is not None:  # As built from a chain.
+        return {DRIVE_LAGS: (for_contacts[2] - 0.5) * spec["control_period"]}
     raise InputError(
         "This controller does not know the simulator's drives. Export it again, or give drive_lag: "
         "their damping over their stiffness, which is 0.1 for ManiSkill's Panda."
     )
+
+
+def _copied(value: Any, placement: Placement) -> Any:
+    if isinstance(value, PerEnv):
+        return PerEnv(value.tensor.detach().to(placement.device, placement.dtype, copy=True))
+    # What all rows share goes to the kernel as a tensor too.
+    return _copied(PerEnv(value), placement).tensor if isinstance(value, Tensor) else value
 
 
 def _position_limits(spec: Spec, like: Tensor) -> tuple[Tensor, ...]:

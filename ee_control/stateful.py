@@ -32,7 +32,7 @@ class StatefulController:
     Attributes:
         programs: One ``StepProgram``; or a ``GoalProgram`` and a ``TorqueProgram``.
         substep: What runs between two steps of a ``StepProgram``, if it has terms for that.
-        compiled: A kernel for each of these, in that order.
+        all_programs, compiled: All of these, and a kernel for each.
         values: Their parameters, by name.
     """
 
@@ -48,7 +48,7 @@ class StatefulController:
         else:
             step, self.values = StepProgram.of(spec, "state", working_eps(placement.dtype))
             self.programs, self.substep = (step,), SubstepProgram.of(spec)[0]
-        each = (*self.programs, *filter(None, [self.substep]))
+        self.all_programs = each = (*self.programs, *filter(None, [self.substep]))
         if each not in known:
             known[each] = choose(backend, each, placement.device, placement.dtype, on_buffers=True)
         self.backend, self.compiled = known[each]

@@ -19,8 +19,6 @@ from ee_control.program.arrays import Arrays
 from ee_control.program.fields import Field, Numbers, RowFunction, Values, arguments_of
 
 SUBSTEP_PERIOD = supplied("substep_period", 0.2)
-DRIVE_LAGS = "drive_lags"
-"""The name under which an exported arm is given its N drives' damping over their stiffness."""
 _USUAL_PERIOD_S = 0.01  # ManiSkill's.
 
 
@@ -60,12 +58,12 @@ class SubstepProgram:
         problem = plain_problem(xp, self.arm)
 
         def substep(values: Values) -> Values:
-            row, outputs = self.terms.set_up(xp, problem, (), values)[0], dict[str, Any]()
+            row = self.terms.set_up(xp, problem, (), values)[0]
             target = xp.where(row.is_invalid(xp.flags(False)), math.nan, values["q_target"])
             for term in self.terms.each:
                 target, states = term.substep(row, target)
-                outputs.update(states)
-            return {"q_set": target, **outputs}
+                row.values.update(states)
+            return {"q_set": target, **{x.name: row.values[x.name] for x in self.states}}
 
         return substep
 

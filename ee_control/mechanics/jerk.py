@@ -17,10 +17,11 @@ from typing import NamedTuple
 
 from ee_control.program.arrays import Array, Arrays, is_not_finite
 
-# The shares of the limits that a move plans with, and that it may use to make up for rounding.
-_PLANNED, _ALLOWED = 0.999, 0.9999
+# Room for rounding: the share of the limits that a joint uses, and of that, what a move plans with.
+_ALLOWED, _PLANNED = 0.9999, 0.999
 _FARTHEST = 1e4  # Radians or metres. It stands for infinity, and its powers do not overflow.
 _NOTHING = 1e-15
+_NEWTON_STEPS = 4
 
 
 class Motion(NamedTuple):
@@ -41,18 +42,46 @@ class Limits(NamedTuple):
     jerk: Array
 
 
+Bounds = tuple[Array, Array]
+"""The lower and the upper position limits. A joint that is outside them moves in."""
+
+
 def advance(
     xp: Arrays,
     now: Motion,
     target: Array,
     limits: Limits,
     period_s: Array,
-    bounds: tuple[Array, Array] = (-math.inf, math.inf),
+    bounds: Bounds = (-math.inf, math.inf),
 ) -> Motion:
-    """The motion one tick later. If any of the ``(N,)`` targets is not finite, all joints brake.
+    """The motion one tick later. If any of the ``(N,)`` targets is not finite, all joints brake."""
+    return _tick(xp, now, target, _per_tick(xp, limits, period_s), period_s, bounds, True)
 
-    ``bounds`` has the lower and the upper position limits. A joint that is outside moves in.
+
+def follow(
+    xp: Arrays, now: Motion, ahead: Motion, limits: Limits, period_s: Array, bounds: Bounds
+) -> Motion:
+    """The same toward a moving target, which is ``ahead`` after this tick.
+
+    Each joint aims at that motion's rest point. So it makes the very same motion if that keeps the
+    limits, where aiming at its position would trail it by the distance that braking takes.
     """
+    limits = _per_tick(xp, limits, period_s)
+    v, a = ahead.velocity * period_s, ahead.acceleration * period_s * period_s
+    v, a = (xp.clamp(x, -most, most) for x, most in zip((v, a), limits))
+    target = ahead.position + _Axes(xp, v, a, limits).braking_distance()
+    return _tick(xp, now, target, limits, period_s, bounds, False)
+
+
+def _tick(
+    xp: Arrays,
+    now: Motion,
+    target: Array,
+    limits: Limits,
+    period_s: Array,
+    bounds: Bounds,
+    together: bool,
+) -> Motion:
     brakes = xp.any(is_not_finite(xp, target))
     target = xp.minimum(xp.maximum(xp.where(brakes, 0.0, target), bounds[0]), bounds[1])
     target = xp.where(brakes, now.position, target)
@@ -61,11 +90,13 @@ def advance(
     # From here on, the unit of time is one tick.
     square_s = period_s * period_s
     v, a = now.velocity * period_s, now.acceleration * square_s
-    limits = _per_tick(xp, limits, period_s)
 
-    wanted = _heading_for(xp, to_go, v, a, limits)
-    joints = _Axes(xp, v, a, Limits(*(_ALLOWED * x for x in limits)))
-    a = xp.where(brakes, joints.to_rest(), joints.toward(to_go, at_most=wanted))
+    joints = _Axes(xp, v, a, limits)
+    if together:
+        a = joints.toward(to_go, at_most=_heading_for(xp, to_go, v, a, limits))
+    else:
+        a = joints.toward(to_go)
+    a = xp.where(brakes, joints.to_rest(), a)
 
     v = v + a
     change = v + now.remainder
@@ -82,10 +113,10 @@ def advance(
 
 def _per_tick(xp: Arrays, limits: Limits, period_s: Array) -> Limits:
     """Finite too: a difference is at most twice the bound on what it is a difference of."""
-    velocity = xp.minimum(xp.minimum(limits.velocity, 1e18) * period_s, _FARTHEST)
-    acceleration = xp.minimum(limits.acceleration, 1e18) * period_s * period_s
-    acceleration = xp.minimum(acceleration, 2.0 * velocity)
-    jerk = xp.minimum(limits.jerk, 1e18) * period_s * period_s * period_s
+    limits = Limits(*(_ALLOWED * xp.minimum(x, 1e18) for x in limits))
+    velocity = xp.minimum(limits.velocity * period_s, _FARTHEST)
+    acceleration = xp.minimum(limits.acceleration * period_s * period_s, 2.0 * velocity)
+    jerk = limits.jerk * period_s * period_s * period_s
     return Limits(velocity, acceleration, xp.minimum(jerk, 2.0 * acceleration))
 
 
@@ -97,7 +128,7 @@ def _heading_for(xp: Arrays, to_go: Array, v: Array, a: Array, limits: Limits) -
     share = xp.abs(direction) + 1e-9
     of_line = Limits(*(_PLANNED / xp.largest(share / x) for x in limits))
     v_along, a_along = xp.sum(direction * v), xp.sum(direction * a)
-    along = _Axes(xp, v_along, a_along, of_line).toward(distance, newton_steps=4)
+    along = _Axes(xp, v_along, a_along, of_line).toward(distance)
     across = _Axes(xp, v - direction * v_along, a - direction * a_along, limits).to_rest()
     return across + direction * along
 
@@ -118,12 +149,14 @@ class _Axes:
         """The next acceleration on the quickest way to rest."""
         return self._braking * self._jerk
 
-    def toward(self, to_go: Array, at_most: Array | None = None, newton_steps: int = 0) -> Array:
+    def braking_distance(self) -> Array:
+        """From the axis to its rest point."""
+        return self._rest() * self._jerk
+
+    def toward(self, to_go: Array, at_most: Array | None = None) -> Array:
         """The next acceleration that moves the rest point toward the target but not past it, and
         no further than the acceleration ``at_most`` would."""
-        xp, to_go = self._xp, to_go * self._per_jerk
-        ahead = self._sign(self._v + self._braking + self._of_ramp(self._braking))
-        rest = ahead * self._rest_point(ahead * self._v, ahead * self._braking)[0]
+        xp, to_go, rest = self._xp, to_go * self._per_jerk, self._rest()
         # Mirrored, so that the target lies beyond the rest point.
         side = self._sign(to_go - rest)
         v, to_go, rest, least = (side * x for x in (self._v, to_go, rest, self._braking))
@@ -134,11 +167,15 @@ class _Axes:
         # The rest point is convex and piecewise linear in the acceleration. So a step along a
         # tangent ends too far, if it misses at all, and the last one, along a chord, too near.
         reached, slope = self._rest_point(v, a)
-        for _ in range(newton_steps):
+        for _ in range(_NEWTON_STEPS if at_most is None else 0):
             a = xp.clamp(a + (to_go - reached) / slope, least, most)
             reached, slope = self._rest_point(v, a)
         excess = xp.maximum(reached - to_go, 0.0) / xp.maximum(reached - rest, _NOTHING)
         return side * (a - excess * (a - least)) * self._jerk
+
+    def _rest(self) -> Array:
+        ahead = self._sign(self._v + self._braking + self._of_ramp(self._braking))
+        return ahead * self._rest_point(ahead * self._v, ahead * self._braking)[0]
 
     def _to_velocity(self, velocity: Array) -> Array:
         """The next acceleration on the quickest way to a steady velocity."""

@@ -113,8 +113,8 @@ class ArmAdapter:
         return qpos.index_select(1, self.columns)
 
     def per_env_tensors(self, index: int = 0) -> tuple[Tensor, ...]:
-        """What one of the controller's programs reads in place, each ``(num_envs, ...)``."""
-        found = per_env_arguments(self.controller.programs[index], self.controller.values)
+        """What one of the controller's kernels reads in place, each ``(num_envs, ...)``."""
+        found = per_env_arguments(self.controller.all_programs[index], self.controller.values)
         return tuple(x.detach().expand(self.scene.num_envs, *a.shape) for a, x in found)
 
     def configure(self, changes: Mapping[str, Any]) -> None:

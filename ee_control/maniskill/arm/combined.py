@@ -49,7 +49,7 @@ def before_simulation_step(stock: StockStep, combined: Any, *args: Any, **kwargs
     robot = _robot_of(combined)
     if _SKIPS_SUBCONTROLLERS:
         for arm in robot.arms.values():
-            if isinstance(arm, TorqueArm):
+            if isinstance(arm, TorqueArm) or (isinstance(arm, PositionArm) and arm.substeps):
                 arm.part.before_simulation_step()
             elif isinstance(arm, PositionArm) and arm.shift_wrapped_targets is not None:
                 arm.shift_wrapped_targets()

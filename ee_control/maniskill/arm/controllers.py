@@ -189,7 +189,9 @@ class EEPosController(ArmController, PDEEPosController):
 
     def before_simulation_step(self) -> None:
         super().before_simulation_step()
-        if self._adapter.shift_wrapped_targets is not None:
+        if self._adapter.substeps is not None:
+            self._adapter.substeps()
+        elif self._adapter.shift_wrapped_targets is not None:
             self._adapter.shift_wrapped_targets()
         elif self.config.interpolate and self._adapter.is_gpu_sim:
             drives.apply_targets(self.scene)

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -17,8 +19,10 @@ from ee_control.backends.fused.launch import as_next_input
 from ee_control.backends.runtime import outside_transforms
 from ee_control.control import presets
 from ee_control.control.actions import Command
+from ee_control.control.drive_model import DRIVE_INERTIAS, DRIVE_LAGS
 from ee_control.control.parameters import Use
 from ee_control.control.problem import Arm
+from ee_control.control.substep import SUBSTEP_PERIOD
 from ee_control.control.term import GOAL, Spec, State
 from ee_control.control.terms import action_range
 from ee_control.control.terms.collisions import (
@@ -29,16 +33,20 @@ from ee_control.control.terms.collisions import (
 )
 from ee_control.control.terms.geometry import MimicTargets
 from ee_control.control.terms.virtual_target import BlockedTarget
+from ee_control.errors import RobotError
 from ee_control.maniskill import release
 from ee_control.maniskill.arm import graphs, rotation_field, routes, scene
 from ee_control.maniskill.arm.adapter import ArmAdapter
 from ee_control.maniskill.arm.config import LiveFields, as_field_value, takes_quaternion
 from ee_control.maniskill.arm.overrides import Watch
+from ee_control.maniskill.arm.substeps import Substeps
 from ee_control.maniskill.simulator import buffers, drives, edits
 from ee_control.maniskill.simulator.articulation import Robots, controlled_robots
 from ee_control.maniskill.simulator.buffers import (
     as_rows,
 )
+from ee_control.maniskill.simulator.mass_matrix import MassMatrix
+from ee_control.program.arrays import as_tuples
 from ee_control.program.per_env import PerEnv
 
 
@@ -125,7 +133,7 @@ class PositionArm(ArmAdapter):
 
         config = self.config_as_built
         radians = largest(rotation_field.value_in(config)) if hasattr(config, "rot_lower") else None
-        lag_steps = self._drive_lags.longest_s() * self.part.control_freq
+        lag_steps = float(self._drive_lags.seconds().max()) * self.part.control_freq
         return BlockedTarget.given_for(
             largest(config.pos_lower, config.pos_upper), radians, lag_steps
         )
@@ -150,6 +158,7 @@ class PositionArm(ArmAdapter):
 
         preset, given = self._preset(), dict(self._of_robots)
         given["control_period"] = settings["control_period"] or 1 / part.control_freq
+        given[SUBSTEP_PERIOD.name] = 1 / (part.control_freq * part._sim_steps)
         given["solver_type"] = live.solver_type
         if preset.reads_alpha and live.scales_steps:
             given["alpha"] = live.alpha
@@ -190,8 +199,11 @@ class PositionArm(ArmAdapter):
             width = self.part.single_action_space.shape[0]
         self._action_shape = (self.scene.num_envs, width)
         self._state_names = [state.name for state in self.controller.states]
+        self.substeps = self.controller.substep and Substeps(self, self.controller.substep)
         # The kernel sets the drive targets, unless something is to happen on their way there.
-        self._drives = not (self.part.config.interpolate or self.route.calls_setter)
+        self._drives = not (
+            self.part.config.interpolate or self.route.calls_setter or self.substeps
+        )
         self.kernel: Kernel | None = None
         self._unscaled: ActionController | None = None
         return self._router.watch()
@@ -210,11 +222,25 @@ class PositionArm(ArmAdapter):
     def _reasons_not_to_export(self) -> list[str]:
         self.current()
         self._see_finished_scene()
+        self._describe_drives()
         reasons, obstacles = list(self.route.reasons), self.settings.now["obstacles"]
         if obstacles == STATIC:
             return [*reasons, f"obstacles={STATIC!r} stands for the scene's actors"]
         actors = (x.actor for x in obstacles or () if isinstance(x, NamedActor))
         return [*reasons, *(f"the obstacle {name!r} is an actor" for name in actors)]
+
+    def _describe_drives(self) -> None:
+        """As a mean over the environments. Only a real arm needs that, so only an export pays."""
+        spec, lags_s = self.controller.spec, as_tuples(self._drive_lags.seconds().mean(0))
+        if spec[DRIVE_LAGS] == lags_s:
+            return
+        robot, names = self.part.articulation, self.arm.joint_names
+        given, stiffness = {**spec.given, DRIVE_LAGS: lags_s}, drives.drive_gains(robot, names)[0]
+        if stiffness.all() and not self._robots.mimics:  # Or the lags alone must do.
+            with contextlib.suppress(RobotError):
+                masses = np.array(MassMatrix(robot, names).now().tolist())
+                given[DRIVE_INERTIAS] = as_tuples((masses / stiffness[..., None]).mean(0))
+        self.controller = self.controller_for(replace(spec, given=given))
 
     def changed_stock_values(self) -> dict[str, Any]:
         """For a recording's note: ``alpha``, and the rotation's scale if it is not as built."""
@@ -295,7 +321,7 @@ class PositionArm(ArmAdapter):
             state = self.state_inputs()
         store.advance(kernel(action, *state))
         part._step = 0
-        if self._drives:
+        if self._drives or self.substeps:
             return
         if part.config.interpolate:
             part._step_size = (part._target_qpos - part._start_qpos) / part._sim_steps

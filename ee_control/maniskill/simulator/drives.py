@@ -79,13 +79,13 @@ class DriveLags:
         self.unread = set(range(len(robot._objs)))
         """The environments whose gains have been set since they were read."""
 
-    def longest_s(self) -> float:
-        """Of all joints and environments."""
+    def seconds(self) -> Floats:
+        """``(num_envs, N)``"""
         for env in self.unread:
             drives = (copies[env] for copies in self._joints)
             self._seconds[env] = [x.damping / x.stiffness if x.stiffness else 0.0 for x in drives]
         self.unread.clear()
-        return float(self._seconds.max())
+        return self._seconds
 
 
 # Let a controlled joint turn without end.
