@@ -76,7 +76,8 @@ class DriveModel(Term):
 
     def substep(self, row: Row, target: Array) -> tuple[Array, Values]:
         xp, values, period_s = row.xp, row.values, row[TICK_PERIOD]
-        wait_s, substep_s = row.last(self.states[1]), values.get(SUBSTEP_PERIOD.name, period_s)
+        wait_s = row.last(self.states[1])
+        substep_s = row[SUBSTEP_PERIOD] if self.before else period_s
         is_due = xp.less(wait_s[0], 0.5 * period_s)
         wait_s = wait_s - period_s + xp.where(is_due, substep_s, 0.0)
         before = {x.name: xp.where(is_due, values[x.name], row.last(x)) for x in self.before}

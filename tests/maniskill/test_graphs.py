@@ -52,8 +52,9 @@ def advance(env, set_action, action):
         ("pd_ee_delta_pose", {"hold": True}, {}),
         ("pd_ee_delta_pose", {"hold": False}, {}),
         (IMPEDANCE, {"hold": True}, {}),
+        (TARGET, {"max_joint_acceleration": 2.0}, {}),
     ],
-    ids=["target", "target on torch", "hold", "no hold", "impedance"],
+    ids=["target", "target on torch", "hold", "no hold", "impedance", "set-points"],
 )
 def test_replays_follow_steps_resets_and_restored_states(make, mode, settings, gripper):
     plugin.configure(**settings)

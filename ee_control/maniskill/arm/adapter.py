@@ -201,6 +201,14 @@ class ArmAdapter:
             **{x.saved_as: rows[x.name] for x in own if x.name in rows},
         }
 
+    def completed(self, saved: Mapping[str, Any], mask: Tensor) -> Mapping[str, Any]:
+        """A flat state or a recording of the masked environments, with what those leave out."""
+        lost = [x for x in self.states if x.saved_as and not x.is_recorded]
+        if not saved or not (lost := [x for x in lost if x.saved_as not in saved]):
+            return saved
+        fresh = self._initial(lost)
+        return {**saved, **{str(x.saved_as): fresh[x.name][mask] for x in lost}}
+
     def restore(self, saved: Mapping[str, Any] | None) -> None:
         named = [(x.saved_as, x) for x in self.states if x.saved_as]
         if not (saved and all(name in saved for name, _ in named)):

@@ -199,7 +199,8 @@ class PositionArm(ArmAdapter):
             width = self.part.single_action_space.shape[0]
         self._action_shape = (self.scene.num_envs, width)
         self._state_names = [state.name for state in self.controller.states]
-        self.substeps = self.controller.substep and Substeps(self, self.controller.substep)
+        program = self.controller.substep
+        self.substeps = None if program is None else Substeps(self, program)
         # The kernel sets the drive targets, unless something is to happen on their way there.
         self.drives = not (self.part.config.interpolate or self.route.calls_setter or self.substeps)
         self.kernel: Kernel | None = None
