@@ -88,7 +88,7 @@ def ruckigs(targets, inside_s):
 def stream_of_one_arm():
     chain, q = Chain.from_urdf(PANDA_URDF, "panda_hand_tcp"), PANDA_REST
     limits = {"max_joint_acceleration": FRANKA[1], "max_joint_jerk": FRANKA[2]}
-    stream = SetPointStream(ActionController(chain), q, period=PERIOD_S, timeout=1e6, **limits)
+    stream = SetPointStream(ActionController(chain, **limits), q, period=PERIOD_S, timeout=1e6)
     stream.act(q, torch.ones(6))
     return stream.tick
 

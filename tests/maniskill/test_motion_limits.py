@@ -155,6 +155,16 @@ def test_the_motion_is_restored_and_reset_with_its_environment(make_many):
     assert max(shares([x[[0, 2]] for x in seen[-15:]])) < ROUNDING
 
 
+@slow
+@pytest.mark.parametrize("mode", ["pd_ee_delta_pose", TARGET])
+def test_move_to_pose_arrives_under_low_limits(make, mode):
+    plugin.configure(**GOOGLE)
+    env = make(mode)
+    goal = arm_of(env).ee_pose.raw_pose.clone()
+    goal[:, :3] += goal.new_tensor([-0.1, 0.2, 0.1])
+    assert plugin.move_to_pose(env, goal).arrived.all()
+
+
 def test_placing_the_joints_restarts_the_set_points_there(make):
     plugin.configure(**GOOGLE)
     env = make()
