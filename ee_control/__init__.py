@@ -10,9 +10,11 @@ from ee_control.dynamics import Dynamics
 from ee_control.errors import EEControlError, FallbackWarning
 from ee_control.ik import solve_ik
 from ee_control.impedance import ImpedanceController
+from ee_control.jerk_limiter import JerkLimiter
 from ee_control.kinematics import Kinematics
 from ee_control.program.per_env import PerEnv
 from ee_control.robot.chain import Chain
+from ee_control.set_points import SetPointStream
 
 __all__ = [
     "ActionController",
@@ -24,9 +26,11 @@ __all__ = [
     "EEControlError",
     "FallbackWarning",
     "ImpedanceController",
+    "JerkLimiter",
     "Kinematics",
     "PerEnv",
     "Plane",
+    "SetPointStream",
     "Solution",
     "Sphere",
     "solve_ik",

@@ -156,7 +156,7 @@ class ActionController(StatefulController):
         if not self.gives_torques:
             if qd is not None:
                 raise InputError("qd is for a torque mode, and this controller gives positions.")
-            outputs = self.run(0, state, q, action)  # type: ignore[arg-type]
+            outputs = self.after_substeps(q, self.run(0, state, q, action))  # type: ignore[arg-type]
             return outputs["q_target"], {x.name: outputs[x.name] for x in self.states}
         if qd is None:
             raise InputError("A torque mode needs the joint velocities too: give qd.")

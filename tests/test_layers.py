@@ -14,7 +14,8 @@ PACKAGE = Path(ee_control.__file__).parent
 LAYERS = [
     *("errors", "processes", "cache", "robot", "program", "mechanics", "control", "backends"),
     *("machine", "tensors", "kinematics", "controller", "ik", "dynamics", "impedance"),
-    *("stateful", "action_file", "action_controller", "__init__", "maniskill", "cli", "__main__"),
+    *("stateful", "action_file", "action_controller", "jerk_limiter", "set_points"),
+    *("__init__", "maniskill", "cli", "__main__"),
 ]
 
 

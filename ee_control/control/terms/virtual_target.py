@@ -186,7 +186,9 @@ class BlockedTarget(Term):
         own = pieces(state[joints:], self.arm.tips)[tip.number]
         last = _LastStep(own[:7], own[7:14], own[14:])
         lead = _twist(xp, *move_between(xp, tip.pose, tip.last_goal))
-        trail = xp.dot(tip.jacobian_t, (state[:joints] - row.values["q"][:joints])[:, None])
+        # Under limits on acceleration, the drives have set-points in place of the joint targets.
+        driven = row.values.get("last_set_point", state[:joints])
+        trail = xp.dot(tip.jacobian_t, (driven - row.values["q"][:joints])[:, None])
         stalled = _stalled_s(xp, row[self.param], row.period_s, last, tip.pose, lead, trail)
         # A goal that was reset, restored or assigned has not had a step to move the hand.
         as_given = pieces(row.values[f"last_{GOAL}"], self.arm.tips)[tip.number]

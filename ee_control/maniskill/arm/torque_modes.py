@@ -11,6 +11,7 @@ from mani_skill.agents.controllers import PDEEPoseControllerConfig
 from ee_control.control.modes import MODES
 from ee_control.errors import InputError
 from ee_control.maniskill.arm.adapter import arms_of
+from ee_control.maniskill.arm.position import PositionArm
 from ee_control.maniskill.arm.torque import TorqueArm, TorqueControllerConfig
 from ee_control.maniskill.patches.patch import argument
 from ee_control.maniskill.simulator import drives
@@ -105,5 +106,10 @@ def refuse_real_robot(stock: Any, env: Any, *args: Any, **kwargs: Any) -> Any:
         raise InputError(
             "Sim2RealEnv sends position targets, and a torque mode has none. Use a pd_ee_* mode, "
             "or send the torques of an ImpedanceController yourself."
+        )
+    if any(x.substeps for x in arms_of(env.base_sim_env.agent.controller, PositionArm).values()):
+        raise InputError(
+            "Sim2RealEnv sends one target in each step, so it cannot honour max_joint_acceleration "
+            "or max_joint_jerk. Give arm.export() to a SetPointStream instead."
         )
     return stock(env, *args, **kwargs)

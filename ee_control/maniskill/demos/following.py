@@ -10,25 +10,17 @@ At full speed and on the path that is the recorded lead, and so it also presses 
 
 from __future__ import annotations
 
-from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ee_control.backends import eager
-from ee_control.control.parameters import Input
-from ee_control.control.problem import Arm
-from ee_control.control.term import Terms
-from ee_control.control.torque.parameters import body_inertias
-from ee_control.control.torque.programs import MassMatrixProgram
 from ee_control.maniskill import poses
 from ee_control.maniskill.arm.gripper import action_to_set
 from ee_control.maniskill.conversions import ArmState
 from ee_control.maniskill.demos.tracking import steps_of_lead
-from ee_control.maniskill.simulator import inertias
-from ee_control.maniskill.simulator.articulation import controlled_robots
 from ee_control.maniskill.simulator.drives import drive_gains
+from ee_control.maniskill.simulator.mass_matrix import MassMatrix
 
 _LEAST_INERTIA = 1e-4  # In kg·m² or kg, so that a joint without any has a response too.
 
@@ -38,26 +30,16 @@ class DriveResponse:
 
     def __init__(self, part: Any) -> None:
         robot, names = part.articulation, [joint.name for joint in part.joints]
-        config = SimpleNamespace(joint_names=names, ee_link=None, urdf_path=None)
-        of_part = controlled_robots(robot, config, with_mimics=False).chains[0]
-        chain, (skeleton, *_), _, bodies = inertias.read_bodies(robot, of_part)
-        table = inertias.read_inertias(robot, bodies, range(len(bodies)))
-        arm, device = Arm(chain, len(names)), part.qpos.device
-        masses = Input(body_inertias(skeleton), arm, table.shape[1:])
-        program = MassMatrixProgram(arm, skeleton, Terms((), (masses,)))
-        self._mass_matrix = eager.compile_program(program, device, torch.float64)({})
-        self._table = torch.tensor(table, device=device)
-        self._gains = torch.tensor(drive_gains(robot, names), device=device)
-        active = [joint.name for joint in robot.active_joints]
-        self._part, self._columns = part, list(map(active.index, chain.joint_names))
+        self._part, self._mass_matrix = part, MassMatrix(robot, names)
+        self._gains = torch.tensor(drive_gains(robot, names), device=part.qpos.device)
 
     def now(self) -> tuple[Tensor, Tensor]:
         """``(num_envs, N, N)`` twice: the move for each unit by which the targets lead, and for
         each unit of velocity times the control period."""
         part, count = self._part, len(self._part.joints)
-        q = part.articulation.get_qpos()[:, self._columns].double()
-        eye = torch.eye(count, dtype=q.dtype, device=q.device).expand(len(q), -1, -1)
-        mass = self._mass_matrix(q, self._table)["mass_matrix"] + _LEAST_INERTIA * eye
+        mass = self._mass_matrix.now()
+        eye = torch.eye(count, dtype=mass.dtype, device=mass.device).expand_as(mass)
+        mass = mass + _LEAST_INERTIA * eye
         spring, damper = (torch.linalg.inv(mass) * x[:, None] for x in self._gains)
         # Of the offset from the target, and the velocity.
         rates = torch.cat([torch.cat([0 * eye, eye], 2), torch.cat([-spring, -damper], 2)], 1)

@@ -44,7 +44,8 @@ def action_to_follow(env: Any, next_pose: Any) -> ArmAction:
     change = from_hand.step(from_hand.aimed_at(goal).action, unscaled=True)["q_target"] - arm.start
 
     lead = steps_of_lead(arm.adapter.part, change)
-    overshoot = (lead - 1) * change
+    # An arm that cannot stop at once would swing about a pose that it aims past.
+    overshoot = (lead - 1) * change * (arm.adapter.substeps is None)
     excess = overshoot.abs().amax(dim=-1, keepdim=True) / _MOST_OVERSHOOT_RAD
     action, clipped = arm.action_for(arm.start + change + overshoot / excess.clamp(min=1.0))
 

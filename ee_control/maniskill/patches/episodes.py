@@ -117,7 +117,8 @@ def _restore(env: Any, state: Any, env_idx: Any) -> None:
     for path, part in _parts(env):
         saved = functools.reduce(lambda node, key: node.get(key, {}), path, state)
         current, mask = _state_of(part), mask_of(env.scene, env_idx)
-        arm = adapter_of(part)
+        if arm := adapter_of(part):
+            saved = arm.completed(saved, mask)
         if current and all(key in saved and isinstance(x, Tensor) for key, x in current.items()):
             merged = {k: _merged(k, x, mask, saved[k]) for k, x in current.items()}
             with resetting(env.scene, (), mask):
