@@ -18,9 +18,10 @@ from ee_control.maniskill import poses
 from ee_control.maniskill.arm.adapter import ArmAdapter
 from ee_control.maniskill.arm.torque import TorqueArm
 from ee_control.maniskill.conversions import NEXT_TO_NOTHING, ArmAction, ArmState
-from ee_control.maniskill.demos.following import DriveResponse, MassMatrix, times
+from ee_control.maniskill.demos.following import DriveResponse, times
 from ee_control.maniskill.demos.tracking import bounded_overshoot, joints_toward, steps_of_lead
 from ee_control.maniskill.simulator import edits
+from ee_control.maniskill.simulator.mass_matrix import MassMatrix
 from ee_control.stateful import with_velocities
 
 # Metres or radians, and the same a second: well above float32's rounding, below the torque limits.
@@ -105,7 +106,7 @@ class _OfSprings(Feedforward):
     """The model is the hand's pose, and its velocity as a twist in the base's axes."""
 
     def _read_robot(self) -> None:
-        self._mass_matrix = MassMatrix(self.arm.part)
+        self._mass_matrix = MassMatrix(self.arm.part.articulation, self.arm.arm.joint_names)
 
     def action_to_aim(self, goal: Tensor) -> ArmAction:
         hand = self.arm.part.ee_pose_at_base.raw_pose

@@ -113,8 +113,8 @@ class ArmAdapter:
         return qpos.index_select(1, self.columns)
 
     def per_env_tensors(self, index: int = 0) -> tuple[Tensor, ...]:
-        """What one of the controller's programs reads in place, each ``(num_envs, ...)``."""
-        found = per_env_arguments(self.controller.programs[index], self.controller.values)
+        """What one of the controller's kernels reads in place, each ``(num_envs, ...)``."""
+        found = per_env_arguments(self.controller.all_programs[index], self.controller.values)
         return tuple(x.detach().expand(self.scene.num_envs, *a.shape) for a, x in found)
 
     def configure(self, changes: Mapping[str, Any]) -> None:
@@ -200,6 +200,14 @@ class ArmAdapter:
             **self.part.get_state(),
             **{x.saved_as: rows[x.name] for x in own if x.name in rows},
         }
+
+    def completed(self, saved: Mapping[str, Any], mask: Tensor) -> Mapping[str, Any]:
+        """A flat state or a recording of the masked environments, with what those leave out."""
+        lost = [x for x in self.states if x.saved_as and not x.is_recorded]
+        if not saved or not (lost := [x for x in lost if x.saved_as not in saved]):
+            return saved
+        fresh = self._initial(lost)
+        return {**saved, **{str(x.saved_as): fresh[x.name][mask] for x in lost}}
 
     def restore(self, saved: Mapping[str, Any] | None) -> None:
         named = [(x.saved_as, x) for x in self.states if x.saved_as]

@@ -41,7 +41,9 @@ def action_to_follow(env: Any, next_pose: Any) -> ArmAction:
     arm.check_batch("next_pose", goal.flatten(-2))
     change = joints_toward(arm, goal) - arm.start
     lead = steps_of_lead(arm.adapter.part, change)
-    action, clipped = arm.action_for(arm.start + change + bounded_overshoot((lead - 1) * change))
+    # An arm that cannot stop at once would swing about a pose that it aims past.
+    overshoot = (lead - 1) * change * (arm.adapter.substeps is None)
+    action, clipped = arm.action_for(arm.start + change + bounded_overshoot(overshoot))
 
     outputs = arm.step(action)
     expected = arm.hand_at(arm.start + (outputs["q_target"] - arm.start) / lead)
