@@ -37,8 +37,8 @@ class TorqueSolution:
     torque: Tensor
     """``(..., N)`` N·m, or N for a sliding joint."""
     wrench: Tensor
-    """``(..., 6)``: the force in N and the moment in N·m that are commanded at the tip, in base
-    axes, before any joint's limits. Zero in an invalid row."""
+    """``(..., 6)``: the force in N and the moment in N·m that are commanded at the tip, before any
+    joint's limits. In base axes under any ``compliance_frame``, and zero in an invalid row."""
     position_error: Tensor
     """Metres from the tip to the goal; NaN in an invalid row."""
     rotation_error: Tensor

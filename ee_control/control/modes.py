@@ -1,11 +1,11 @@
-"""The seven control modes: what each one's action means, in the terms of ManiSkill's configs."""
+"""The eight control modes: what each one's action means, in the terms of ManiSkill's configs."""
 
 from __future__ import annotations
 
 from typing import Any, NamedTuple
 
 from ee_control.control.actions import Command
-from ee_control.control.presets import IMPEDANCE, OSC, TorquePreset
+from ee_control.control.presets import IMPEDANCE, OSC, VARIABLE_IMPEDANCE, TorquePreset
 from ee_control.control.settings import Settings
 from ee_control.errors import InputError, unknown_choice
 
@@ -70,4 +70,5 @@ MODES = {
     "pd_ee_pose": Mode(use_delta=False, normalized=False),
     "osc_ee_delta_pose": _AS_ROBOSUITE._replace(preset=OSC),
     "impedance_ee_delta_pose": _AS_ROBOSUITE._replace(preset=IMPEDANCE),
+    "variable_impedance_ee_delta_pose": _AS_ROBOSUITE._replace(preset=VARIABLE_IMPEDANCE),
 }

@@ -14,6 +14,7 @@ from ee_control.control.terms.joint_bounds import MaxJointStep, StepScale
 from ee_control.control.terms.virtual_target import AntiWindup, BlockedTarget
 from ee_control.control.terms.weights import FewJoints, RotationWeight
 from ee_control.control.torque import laws
+from ee_control.control.torque.variable_impedance import VariableImpedance
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,12 +70,19 @@ OSC = TorquePreset(
     is_robosuites=True,
 )
 IMPEDANCE = TorquePreset(
-    "impedance", frozenset({Hold}), {"stiffness": (1000.0, 20.0), "damping_ratio": 1.0}
+    "impedance",
+    frozenset({Hold}),
+    {"stiffness": (1000.0, 20.0), "damping_ratio": 1.0, "approach_speed": 0.025},
+)
+VARIABLE_IMPEDANCE = replace(
+    IMPEDANCE, name="variable_impedance", terms=IMPEDANCE.terms | {VariableImpedance}
 )
 TORQUE_PRESETS = {preset.name: preset for preset in (OSC, IMPEDANCE)}
+"""Those that need no action, but only a goal."""
 
 PRESETS: dict[str, Preset] = {
     **IK_PRESETS,
     **TORQUE_PRESETS,
+    VARIABLE_IMPEDANCE.name: VARIABLE_IMPEDANCE,
     **{preset.name: preset for preset in (EARLY_GPU_ITERATING, EARLY_GPU_POSITION)},
 }

@@ -17,6 +17,7 @@ from tests.support.selection import sampled, slow
 from tests.support.sim import (
     MODES,
     TORQUE_MODES,
+    VARIABLE,
     all_drive_targets,
     arm_action,
     arm_of,
@@ -30,6 +31,7 @@ pytestmark = sampled
 
 needs_small_arms = needs_release("3.0.0b22", "these versions of the SO-100 and Koch")
 BENT = {"so100": [0.1, -0.6, 0.9, 0.5, 0.2], "koch-v1.1": [0.1, 1.2, 1.6, 0.3, 0.2]}
+ADDED_MODES = [*MODES, *TORQUE_MODES, VARIABLE]
 STOCK_MODES = ["pd_joint_delta_pos", "pd_joint_pos", "pd_joint_target_delta_pos"]
 
 
@@ -115,7 +117,7 @@ def test_stock_modes_stay_and_unregister_removes_ours(make_one, uid):
     stock = make_one(None, "Empty-v1", stock=True, robot_uids=uid)
     ours = make_one(None, "Empty-v1", robot_uids=uid)
     assert stock.agent.supported_control_modes == STOCK_MODES
-    assert ours.agent.supported_control_modes == STOCK_MODES + MODES + TORQUE_MODES
+    assert ours.agent.supported_control_modes == STOCK_MODES + ADDED_MODES
     assert ours.agent.controller.config == stock.agent.controller.config
 
 
@@ -136,7 +138,7 @@ def test_subclasses_of_a_bundled_arm_keep_working(make_one):
         _after_loading_articulation = BaseAgent._after_loading_articulation
 
     same = type("Same", (so100,), {})
-    for agent, added in ((Softer, []), (OtherLinks, []), (same, MODES + TORQUE_MODES)):
+    for agent, added in ((Softer, []), (OtherLinks, []), (same, ADDED_MODES)):
         env = make_one(None, "Empty-v1", robot_uids=agent)
         assert env.agent.supported_control_modes == STOCK_MODES + added
     plugin.add_ee_modes(Softer, "Fixed_Jaw")
@@ -175,7 +177,7 @@ def test_one_call_gives_an_own_agent_the_modes(make):
     agent = own_panda()
     plugin.add_ee_modes(agent, ee_link="panda_hand_tcp", max_translation=0.05)
     default = make(None, "Empty-v1", robot_uids=agent)
-    assert default.agent.supported_control_modes == ["pd_joint_pos", *MODES, *TORQUE_MODES]
+    assert default.agent.supported_control_modes == ["pd_joint_pos", *ADDED_MODES]
     for mode in MODES:
         env = make(mode, "Empty-v1", robot_uids=agent)
         assert gains(env) == gains(default)

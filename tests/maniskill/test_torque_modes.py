@@ -25,7 +25,7 @@ from tests.maniskill.torque import (
 )
 from tests.support.gpu import Operations, always_on_cuda, no_synchronisation
 from tests.support.selection import pairwise, sampled, slow
-from tests.support.sim import TORQUE_MODES, needs_release
+from tests.support.sim import TORQUE_MODES, VARIABLE, needs_release
 
 pytestmark = sampled
 
@@ -370,7 +370,7 @@ def test_bad_input_is_named(make_one):
 
 def test_stock_has_no_torque_modes(make_one):
     stock, ours = (make_one(stock=x).agent.supported_control_modes for x in (True, False))
-    assert ours == stock + TORQUE_MODES
+    assert ours == [*stock, *TORQUE_MODES, VARIABLE]
 
 
 @pairwise

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from typing import Callable, NamedTuple
 
+from ee_control.control.torque import pressing
 from ee_control.mechanics import rotations
 from ee_control.mechanics.dynamics import Inverse, diagonal_of, invert, plus_diagonal
 from ee_control.mechanics.kinematics import Pose
@@ -22,7 +23,7 @@ _ROUNDING = 32  # Machine epsilons. A pivot below this share of its diagonal ent
 
 
 class TaskSpace(NamedTuple):
-    """What a control law is given. Vectors are ``(6,)`` in base axes, the linear part first."""
+    """What a control law is given. Vectors are ``(6,)`` in the gains' axes, linear part first."""
 
     error: Pose
     """The move from the tip to the goal, with a unit quaternion."""
@@ -57,6 +58,8 @@ class Gains(NamedTuple):
     damping_ratio: Array
     """``(6,)``"""
     period_s: Array
+    force_damping: Array | None = None
+    """``(3,)``, as ``pressing.force_damping`` gives it. None without a feed-forward force."""
 
 
 # Decoupling translation and rotation apart can double a mode's gains, so these are for half of 4.
@@ -115,7 +118,9 @@ def impedance(xp: Arrays, task: TaskSpace, gains: Gains) -> tuple[Array, Array]:
         shifted = invert(xp, plus_diagonal(xp, squares, shift), shift)
         damper = damper + weight * shifted.times(xp, velocity)
     is_too_damped = xp.less(xp.constant(_MOST_Y2), xp.sum(diagonal_of(xp, squares)))
-    return spring - damper * scales * (1.0 / dt), is_too_stiff | is_too_damped
+    carried = gains._replace(stiffness=stiffness)
+    damper = pressing.damper(xp, task, carried, damper * scales * (1.0 / dt))
+    return spring - damper, is_too_stiff | is_too_damped
 
 
 def _level(xp: Arrays, shares: Array) -> Array:

@@ -12,6 +12,7 @@ from ee_control.control.parameters import (
     NOT_NEGATIVE,
     POSITIVE_OR_INFINITE,
     Numeric,
+    Param,
     PerJoint,
     Shape,
     Use,
@@ -22,6 +23,7 @@ from ee_control.control.parameters import (
 from ee_control.control.problem import (
     Arm,
 )
+from ee_control.control.term import Spec
 from ee_control.program.arrays import Array, Arrays, is_not_finite
 from ee_control.program.fields import Values
 from ee_control.robot.inertia.multibody import Skeleton
@@ -31,7 +33,7 @@ _HUGE_GAIN = 1e12  # Far beyond what any period can carry, and its products do n
 
 
 class _Gains(Numeric):
-    """Along the base's x, y and z axes, then about them."""
+    """Along the x, y and z axes of ``compliance_frame``, then about them."""
 
     def _usual_words(self) -> str:
         return "six numbers from 0 up, a pair of them for translation and rotation, or one for all"
@@ -69,10 +71,15 @@ class _Load(Numeric):
         return xp.concat([sizes, FINITE.flags(xp, value)])
 
 
+def _frame(value: Any) -> str:
+    require(isinstance(value, str) and value in ("base", "tool"))
+    return str(value)
+
+
 STIFFNESS = _Gains(
     "stiffness",
-    "Along, then about, the base's axes. For impedance it is in N/m and N·m/rad, by default "
-    "(1000, 20). For osc it is in 1/s², by default 150.",
+    "Along, then about, the axes of compliance_frame. For impedance it is in N/m and N·m/rad, by "
+    "default (1000, 20). For osc it is in 1/s², by default 150.",
     Use.TORQUES,
     example=(3.0, 2.0, 4.0, 0.5, 0.7, 0.6),
     valid=NOT_NEGATIVE,
@@ -86,11 +93,28 @@ DAMPING_RATIO = _Gains(
 )
 FEEDFORWARD_WRENCH = Numeric(
     "feedforward_wrench",
-    "What the tip exerts beyond the spring, in base axes.",
+    "What the tip exerts beyond the spring, in the axes of compliance_frame.",
     Use.TORQUES,
     wanted="six finite numbers: a force in N, then a moment in N·m",
     example=(0.2, -0.1, 0.3, 0.01, 0.02, -0.01),
     stand_in=0.0,
+)
+COMPLIANCE_FRAME = Param(
+    "compliance_frame",
+    "Whose axes the stiffness, the damping ratio and the feed-forward force are given along.",
+    Use.TORQUES,
+    "base",
+    "'base' or 'tool'",
+    _frame,
+)
+APPROACH_SPEED = Numeric(
+    "approach_speed",
+    "For impedance: the m/s at which a feed-forward force moves the tip along an axis without "
+    "stiffness, by default 0.025. That damping keeps a sliding contact steady. With inf there is "
+    "none.",
+    Use.TORQUES,
+    example=0.5,
+    valid=POSITIVE_OR_INFINITE,
 )
 PAYLOAD = _Load(
     "payload",
@@ -118,6 +142,10 @@ GRAVITY = Numeric(
     stand_in=0.0,
 )
 BODY_INERTIAS, BODY_FRAMES = "body_inertias", "body_frames"
+
+
+def in_tool_axes(spec: Spec) -> bool:
+    return bool(spec[COMPLIANCE_FRAME.name] == "tool")
 
 
 def body_inertias(skeleton: Skeleton) -> Numeric:

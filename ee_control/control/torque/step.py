@@ -14,15 +14,18 @@ from typing import Any
 import numpy as np
 
 from ee_control.control.actions import Command, PoseTarget, pose_target
+from ee_control.control.parameters import Numeric
 from ee_control.control.presets import TorquePreset
 from ee_control.control.step import CONTROL_PERIOD
-from ee_control.control.term import GOAL, Spec, Stage, State, Tip
+from ee_control.control.term import GOAL, Row, Spec, Stage, State, Tip
 from ee_control.control.terms.action_range import scaled_action
 from ee_control.control.terms.hold import HELD_AXES
 from ee_control.control.terms.rest_posture import RestPosture
-from ee_control.control.torque import laws, parameters
+from ee_control.control.torque import laws, parameters, pressing, variable_impedance
+from ee_control.control.torque.axes import ComplianceAxes
 from ee_control.control.torque.joint_stops import stopping_torques
 from ee_control.control.torque.programs import Posed, Robot, RobotProgram, of_dynamics, robot_of
+from ee_control.errors import InputError
 from ee_control.mechanics import rotations
 from ee_control.mechanics.dynamics import invert
 from ee_control.mechanics.kinematics import Model, Pose, joints_field, move_between, pose_vector
@@ -61,11 +64,13 @@ class GoalProgram(RobotProgram):
     """Runs once for each action. A row whose action is bad restarts its goal at the tip."""
 
     command: Command
+    beyond_pose: int = 0
+    """How many numbers of stiffness and force end the action."""
 
     @classmethod
     def of(cls, spec: Spec) -> tuple[GoalProgram, dict[str, Any]]:
         robot, values = robot_of(spec, (), (Stage.ROBOT, Stage.DECODE, Stage.GOAL))
-        return cls(*robot, spec.command), values
+        return cls(*robot, spec.command, variable_impedance.action_width(spec.preset)), values
 
     @property
     def states(self) -> tuple[State, ...]:
@@ -76,7 +81,7 @@ class GoalProgram(RobotProgram):
     def arguments(self) -> tuple[Field, ...]:
         return (
             joints_field(self.arm.chain),
-            Field("action", (6,)),
+            Field("action", (self.command.width + self.beyond_pose,)),
             *(x.input for x in self.states),
         )
 
@@ -89,6 +94,8 @@ class GoalProgram(RobotProgram):
         robot, joints = Robot(xp, self), self.arm.joints
 
         def goal(values: Values) -> Values:
+            if self.beyond_pose:
+                values = {**values, **variable_impedance.split_action(xp, values["action"])}
             posed, last = robot.posed(values["q"], values), values[f"last_{GOAL}"]
             tip, row = Tip(0, posed.placed.tip, Pose(last[:3], last[3:])), posed.row
             start = Pose(tip.pose.position, rotations.normalize(xp, tip.pose.quaternion))
@@ -115,6 +122,7 @@ class TorqueProgram(RobotProgram):
     """Runs in every substep."""
 
     preset: TorquePreset
+    in_tool_axes: bool = False
     diagnose: bool = False
     """Whether the outputs have all of a ``TorqueSolution``."""
     states: tuple[State, ...] = ()
@@ -127,17 +135,18 @@ class TorqueProgram(RobotProgram):
     ) -> tuple[TorqueProgram, dict[str, Any]]:
         """Without a program for the ``goal``, it takes a pose, and bounds that itself."""
         assert isinstance(spec.preset, TorquePreset)
-        own = (parameters.STIFFNESS, parameters.DAMPING_RATIO, parameters.FEEDFORWARD_WRENCH)
+        own = (parameters.STIFFNESS, parameters.DAMPING_RATIO, *_of_feedforward(spec))
         limits = (parameters.MAX_EFFORT, parameters.MAX_TORQUE)
         stages = (Stage.ROBOT, Stage.BOUNDS, Stage.SOLVE, *[Stage.GOAL] * (goal is None))
         robot, values = robot_of(spec, [*of_dynamics(spec), *own, *limits], stages)
         values[CONTROL_PERIOD.name] = spec[CONTROL_PERIOD.name]
+        law = spec.preset, parameters.in_tool_axes(spec)
         if goal is None:
-            return cls(*robot, spec.preset), values
+            return cls(*robot, *law), values
         # With an explicit hold, robosuite's law takes the velocities as they are.
         estimates_bias = not spec.preset.is_robosuites or spec["hold"] is None
         states = (*goal.states, *_own_states(spec.arm.joints))
-        return cls(*robot, spec.preset, True, states, estimates_bias), values
+        return cls(*robot, *law, True, states, estimates_bias), values
 
     @property
     def arguments(self) -> tuple[Field, ...]:
@@ -168,6 +177,21 @@ class TorqueProgram(RobotProgram):
         values[f"last_{Q_BEFORE}"] = (q - 0.2 * qd)[:, : self.arm.joints]
         values[_BAD_ACTION.input.name] = np.zeros((rows, 1))  # Or every row would only brake.
         return {**values, CONTROL_PERIOD.name: 0.1}
+
+
+def _of_feedforward(spec: Spec) -> list[Numeric]:
+    """The parameters of a feed-forward force, where there is one."""
+    wrench, speed = parameters.FEEDFORWARD_WRENCH, parameters.APPROACH_SPEED
+    if speed.name not in spec.preset.values:
+        if spec[speed.name] not in (None, math.inf):
+            raise InputError(
+                f"{spec.preset.name} has robosuite's damper, so it cannot honour {speed.name}. "
+                "Leave that out, or use impedance."
+            )
+        return [wrench]
+    if variable_impedance.action_width(spec.preset):
+        return [wrench, speed, variable_impedance.VariableImpedance.param]
+    return [] if spec[wrench.name] is None else [wrench, speed]
 
 
 def _smoothed(xp: Arrays, bias: Array, excess: Array) -> Array:
@@ -226,7 +250,9 @@ class _Step:
 
         inertias, placed = self._robot.inertias(posed), posed.placed
         bias = bodies.torques(placed, inertias, row[parameters.GRAVITY], qd, self._zeros)
-        mass, jacobian_t = bodies.mass_matrix(placed, inertias), bodies.jacobian_t(placed)
+        axes = ComplianceAxes(xp, placed.tip, program.in_tool_axes)
+        mass = bodies.mass_matrix(placed, inertias)
+        jacobian_t, error = axes.jacobian_t(bodies.jacobian_t(placed)), axes.move(error)
         q, qd = q[: program.arm.joints], qd[: program.arm.joints]
         remembered = {}
         if program.states:
@@ -244,10 +270,7 @@ class _Step:
         damped = laws.damped(xp, mobility, total_kg, program.skeleton.length_m)
         task = laws.TaskSpace(error, xp.dot(jacobian_t, qd[:, None]), mobility, *damped)
 
-        gains = laws.Gains(row[parameters.STIFFNESS], row[parameters.DAMPING_RATIO], dt)
-        wrench, gain_limited = program.preset.law(xp, task, gains)
-        if (feedforward := row.values.get(parameters.FEEDFORWARD_WRENCH.name)) is not None:
-            wrench = wrench + feedforward
+        wrench, gain_limited = self._wrench(row, task)
         to_posture = self._posture_acceleration(posed, values, q, qd)
         at_tip = wrench - task.inertia.times(xp, xp.dot(jacobian_t, to_posture[:, None]))
 
@@ -266,7 +289,7 @@ class _Step:
         half_angle = rotations.to_vector_and_half_angle(xp, error.quaternion)[1]
         return {
             "torque": xp.where(is_lost, 0.0, torque),
-            "wrench": xp.where(invalid, 0.0, wrench),
+            "wrench": xp.where(invalid, 0.0, axes.to_base(wrench)),
             "position_error": xp.where(invalid, math.nan, xp.soft_norm(error.position)),
             "rotation_error": xp.where(invalid, math.nan, 2.0 * half_angle),
             "saturated": xp.unless(xp.any(is_beyond), is_lost),
@@ -275,6 +298,17 @@ class _Step:
             "invalid": invalid,
             **remembered,
         }
+
+    def _wrench(self, row: Row, task: laws.TaskSpace) -> tuple[Array, Array]:
+        """The law's with the feed-forward one, and whether a gain was limited."""
+        stiffness, feedforward = variable_impedance.stiffness_and_wrench(row)
+        gains = laws.Gains(stiffness, row[parameters.DAMPING_RATIO], row.period_s)
+        speed = row.values.get(parameters.APPROACH_SPEED.name)
+        if feedforward is not None and speed is not None:
+            damping = pressing.force_damping(self._xp, feedforward[:3], stiffness, speed)
+            gains = gains._replace(force_damping=damping)
+        wrench, is_limited = self._program.preset.law(self._xp, task, gains)
+        return (wrench if feedforward is None else wrench + feedforward), is_limited
 
     def _error(self, posed: Posed, pose: Array) -> tuple[Pose, Array]:
         """The move from the tip to the goal, and whether the goal is no pose."""

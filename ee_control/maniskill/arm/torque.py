@@ -5,12 +5,14 @@ from __future__ import annotations
 import warnings
 from collections import deque
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from gymnasium import spaces
+from gymnasium.vector.utils import batch_space
 from mani_skill.agents.controllers import (
     PDEEPoseControllerConfig,
 )
@@ -28,17 +30,17 @@ from ee_control.control.settings import refuse_others
 from ee_control.control.term import GOAL, Spec, State
 from ee_control.control.terms import action_range
 from ee_control.control.terms.joint_bounds import JointLimits
-from ee_control.control.torque import parameters
+from ee_control.control.torque import parameters, variable_impedance
 from ee_control.control.torque.laws import limited_gains_message
-from ee_control.control.torque.step import FLAGS, NOWHERE, Q_BEFORE
+from ee_control.control.torque.step import NOWHERE, Q_BEFORE
 from ee_control.errors import InputError
-from ee_control.impedance import TorqueSolution
 from ee_control.maniskill import release
 from ee_control.maniskill.arm import graphs, routes, scene
 from ee_control.maniskill.arm.adapter import ArmAdapter, ArmController
 from ee_control.maniskill.arm.config import frame_of
 from ee_control.maniskill.arm.overrides import Watch, overridden
-from ee_control.maniskill.simulator import buffers, edits, inertias, torques
+from ee_control.maniskill.arm.torque_diagnostics import TorqueDiagnostics
+from ee_control.maniskill.simulator import buffers, contacts, edits, inertias, torques
 from ee_control.maniskill.simulator.articulation import controlled_robots
 from ee_control.maniskill.simulator.buffers import (
     DTYPE,
@@ -123,14 +125,28 @@ class TorqueArm(ArmAdapter):
         """Into the axes of the base, which a reset or a mobile robot may turn."""
         self._is_gravity_stale = False
         if self._gravity_in_base is not None:
-            # ManiSkill's own functions copy a constant to the GPU, and so wait for it.
-            xp = arrays_on(self.placement.device, DTYPE)
             with buffers.in_order_for(self.part.articulation):
-                w, xyz = self.part.root_link.pose.q.T.split([1, 3])
-                in_base = rotations.rotate(
-                    xp, torch.cat([w, -xyz]), self._gravity_in_world[:, None]
-                )
-                self._gravity_in_base.copy_(in_base.T)
+                self._gravity_in_base.copy_(self._in_base_axes(self._gravity_in_world[None]))
+
+    def _in_base_axes(self, in_world: Tensor) -> Tensor:
+        """``(num_envs, 3)``. ManiSkill's own functions copy a constant to the GPU, and so wait."""
+        xp = arrays_on(self.placement.device, DTYPE)
+        w, xyz = self.part.root_link.pose.q.T.split([1, 3])
+        in_base: Tensor = rotations.rotate(xp, torch.cat([w, -xyz]), in_world.T).T
+        return in_base
+
+    def contact_force(self, after: Outputs) -> Tensor:
+        """``(num_envs, 3)`` N on the hand in base axes, in the substep that had these outputs."""
+        if not (self.substeps and self.substeps[-1] is after):
+            raise InputError(
+                "contact_force is measured when it is first read, and the simulation has moved on "
+                "since these diagnostics. Read it before the next step."
+            )
+        robot = self.part.articulation
+        with buffers.in_order_for(robot):
+            return self._in_base_axes(
+                contacts.force_on(robot, inertias.hand_links(self._bodies[0]))
+            )
 
     def release_drives(self) -> None:
         part = self.part
@@ -174,7 +190,12 @@ class TorqueArm(ArmAdapter):
                 given[name] = bound
             else:
                 self._reasons_for_methods.append(f"{own} is not a float32 tensor of 6 numbers")
-        preset = presets.TORQUE_PRESETS[part.config.law]
+        preset = part.config.preset
+        if self._reasons_for_methods and variable_impedance.action_width(preset):
+            raise InputError(
+                f"The variable impedance mode scales its action itself, but "
+                f"{' and '.join(self._reasons_for_methods)}. Change the action in a wrapper."
+            )
         is_scaled = bool(part._normalize_action) and not self._reasons_for_methods
         command = Mode(frame_of(part.config), normalized=is_scaled, preset=preset).command(settings)
         use = Use.TORQUE_MODES
@@ -259,7 +280,7 @@ class TorqueArm(ArmAdapter):
     # The step.
 
     def set_action(self, action: Any) -> None:
-        shape, device = (self.scene.num_envs, 6), self.placement.device
+        shape, device = (self.scene.num_envs, self.controller.action_width), self.placement.device
         action = as_rows("The action", action, shape, device)
         if graphs.is_capturing(device):
             has_changed = self.edits or self._is_unchecked or self.watch.sees_change()
@@ -302,11 +323,13 @@ class TorqueController(ArmController):
     """
 
     config: TorqueControllerConfig
+    action_space: spaces.Space[Any]
     _adapter: TorqueArm
     sets_target_qpos = sets_target_qvel = False
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
+        self._append_actions(variable_impedance.action_width(self.config.preset))
         self._adapter = TorqueArm(self)
         chain, links = self._adapter.arm.chain, self.articulation.links_map
         self.ee_link, self.root_link = links[chain.tip], links[chain.base]
@@ -321,6 +344,14 @@ class TorqueController(ArmController):
             )
         )
         self.single_action_space = spaces.Box(low, high, dtype=np.float32)
+
+    def _append_actions(self, count: int) -> None:
+        """From -1 to 1. Settings scale them, and ``action_space_low`` and ``_high`` do not."""
+        pose, ones = self.single_action_space, np.ones(count, np.float32)
+        low, high = np.hstack([pose.low, -ones]), np.hstack([pose.high, ones])
+        self.action_space = self.single_action_space = spaces.Box(low, high, dtype=np.float32)
+        if self.scene.num_envs > 1:
+            self.action_space = batch_space(self.single_action_space, self.scene.num_envs)
 
     def set_drive_property(self) -> None:
         """Switch the arm's drives off. Leaving the mode switches them on again."""
@@ -340,21 +371,22 @@ class TorqueController(ArmController):
         self._adapter.restore(state)
 
     def set_action(self, action: Any) -> None:
-        """Set the goal for a ``(num_envs, 6)`` action: a translation, then a rotation vector."""
+        """Set the goal for a ``(num_envs, 6)`` action: a translation, then a rotation vector.
+
+        The variable impedance mode's has 15 numbers: those, six stiffnesses and a force.
+        """
         self._adapter.set_action(action)
 
     def before_simulation_step(self) -> None:
         self._adapter.substep()
 
     @property
-    def diagnostics(self) -> TorqueSolution | None:
+    def diagnostics(self) -> TorqueDiagnostics | None:
         """The last substep's, or None before it. A flag is set if any substep of the last control
         step set it."""
         if not (substeps := self._adapter.substeps):
             return None
-        last = {x.name: substeps[-1][x.name] for x in fields(TorqueSolution)}
-        flags = {name: torch.stack([x[name] for x in substeps]).any(0) for name in FLAGS}
-        return TorqueSolution(**{**last, **flags})
+        return TorqueDiagnostics.of(substeps, partial(self._adapter.contact_force, substeps[-1]))
 
     @property
     def _target_pose(self) -> Any:
@@ -382,3 +414,9 @@ class TorqueControllerConfig(PDEEPoseControllerConfig):
 
     law: str = "impedance"
     controller_cls = TorqueController
+
+    @property
+    def preset(self) -> presets.TorquePreset:
+        found = presets.PRESETS[self.law]
+        assert isinstance(found, presets.TorquePreset)
+        return found

@@ -9,6 +9,7 @@ import numpy as np
 
 from ee_control.errors import RobotError
 from ee_control.maniskill.simulator import articulation
+from ee_control.robot.bodies import ancestors
 from ee_control.robot.chain import Chain, with_joints
 from ee_control.robot.inertia import multibody
 from ee_control.robot.inertia.multibody import Multibody, Skeleton
@@ -38,6 +39,12 @@ def read_bodies(robot: Any, arm: Chain) -> SimulatedBodies:
     return SimulatedBodies(
         chain, tuple(skeletons), tuple(places[i] for i in of_env), tuple(found[i] for i in of_env)
     )
+
+
+def hand_links(bodies: Multibody) -> tuple[str, ...]:
+    """Those that are fixed to the tip, and all beyond them."""
+    tree, tip = bodies.skeleton.bodies, bodies.skeleton.tip_body
+    return tuple(name for name, (body, _) in bodies.links.items() if tip in ancestors(tree, body))
 
 
 def read_inertias(robot: Any, bodies: Sequence[Multibody], envs: Sequence[int]) -> Floats:
