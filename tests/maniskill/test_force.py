@@ -91,14 +91,14 @@ def test_the_contact_force_is_measured_only_when_read_and_never_late(make, monke
     env, arm = DiagnosticsWrapper(task), arm_of(task)
     env.step(action_for(task))
     read, unread = arm.diagnostics, arm.diagnostics
-    assert torch.equal(pickle.loads(pickle.dumps(unread)).wrench, unread.wrench)
+    assert torch.equal(pickle.loads(pickle.dumps(unread)).wrench.cpu(), unread.wrench.cpu())
     assert not reads
     force = read.contact_force
     assert {"panda_link7", "panda_hand", "panda_leftfinger"} <= set(reads[0])
     assert "panda_link6" not in reads[0]
     env.step(action_for(task))
     assert read.contact_force is force and len(reads) == 1
-    assert torch.equal(copy.deepcopy(read).contact_force, force)
+    assert torch.equal(copy.deepcopy(read).contact_force.cpu(), force.cpu())
     with pytest.raises(EEControlError, match="Read it before the next step"):
         unread.contact_force  # noqa: B018
 
