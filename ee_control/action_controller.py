@@ -46,7 +46,7 @@ class ActionController(StatefulController):
     Args:
         chain: The joints to move. A torque mode reads the inertias from its file.
         backend, device, dtype: As for ``Controller``.
-        mode: The name of one of the five ``pd_ee_*`` modes, or of the two torque modes.
+        mode: The name of one of the five ``pd_ee_*`` modes, or of the three torque modes.
         frame: As ManiSkill's config field of that name. By default the base's axes.
         max_translation: Metres for an action of 1: by default 0.1, or 0.05 in a torque mode.
         max_rotation: Radians for an action of 1: by default 0.1, or 0.5 in a torque mode. A

@@ -50,7 +50,7 @@ class StatefulController:
             known[self.programs] = choose(backend, self.programs, device, dtype, on_buffers=True)
         self.backend, self.compiled = known[self.programs]
         self.states: tuple[State, ...] = self.programs[-1].states
-        self.action_width = spec.command.width * spec.arm.tips
+        self.action_width = next(x.shape[0] for x in self.programs[0].inputs if x.name == "action")
 
     @property
     def gives_torques(self) -> bool:
@@ -72,7 +72,7 @@ class StatefulController:
         if not self.gives_torques:
             return self.kinematics.run(q)["pose"]
         # A bad action restarts the goal at the tip.
-        unknown, own = q.new_full((6,), math.nan), self.programs[0].states
+        unknown, own = q.new_full((self.action_width,), math.nan), self.programs[0].states
         return self.calls[0].run(q, unknown, *(q.new_ones(x.width) for x in own))[GOAL]
 
     def run(self, index: int, state: Mapping[str, Tensor], *inputs: Tensor) -> Outputs:

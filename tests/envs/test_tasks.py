@@ -7,7 +7,7 @@ from scipy.spatial.transform import Rotation
 from envs import track_pose
 from envs.scara import Scara
 from tests.support.selection import sampled, slow
-from tests.support.sim import MODES, TORQUE_MODES, needs_release
+from tests.support.sim import MODES, TORQUE_MODES, VARIABLE, needs_release
 
 pytestmark = sampled
 
@@ -113,7 +113,7 @@ def test_an_unsuitable_robot_is_told_what_it_lacks(make_one):
 @slow
 def test_the_scara_pushes_the_cube_onto_the_mark(make):
     env = make("pd_ee_delta_pos", PUSH)
-    assert env.agent.supported_control_modes == ["pd_joint_pos", *MODES, *TORQUE_MODES]
+    assert env.agent.supported_control_modes == ["pd_joint_pos", *MODES, *TORQUE_MODES, VARIABLE]
     assert not env.evaluate()["success"].any()
     rewards = []
     for step in range(60):

@@ -64,7 +64,7 @@ def joints_of(env, controller, values):
 def play(env, steps=100):
     """The exported controller, its calls' arguments under noise, and what the simulator did."""
     arm, robot, calls, outputs = arm_of(env), env.agent.robot, [], []
-    controller, gives_torques = arm.export(), env.control_mode in TORQUE_MODES
+    controller, gives_torques = arm.export(), not env.control_mode.startswith("pd_")
     first_q, waiting = joints_of(env, controller, robot.get_qpos()), []
 
     def substep(real=arm.before_simulation_step):

@@ -21,6 +21,7 @@ MODES = [
     "pd_ee_pose",
 ]
 TORQUE_MODES = ["osc_ee_delta_pose", "impedance_ee_delta_pose"]
+VARIABLE = "variable_impedance_ee_delta_pose"
 
 
 def arm_of(agent):

@@ -233,7 +233,7 @@ def noticing_placement(_: Any, qpos: property) -> property:
 
 
 class ArmController(BaseController):
-    """What users can ask of an arm in any of the seven modes."""
+    """What users can ask of an arm in any of the eight modes."""
 
     _adapter: ArmAdapter
 

@@ -172,9 +172,10 @@ def _stocks_values(values: Mapping[str, Any], noted: Noted, config: Any) -> dict
 
 
 def _defaults_of_0_1(config: Any) -> dict[str, Any]:
-    """It held no goal, and let a target sink into what blocked the hand."""
+    """It held no goal, let a target sink into what blocked the hand, and damped no press."""
     unbounded = {"max_target_lead": (math.inf, math.inf)} if config.use_target else {}
-    return {"hold": False, **unbounded}
+    undamped = {"approach_speed": math.inf} if getattr(config, "law", "") == "impedance" else {}
+    return {"hold": False, **unbounded, **undamped}
 
 
 def _yielding_to(first: Mapping[str, Any], others: Mapping[str, Any]) -> dict[str, Any]:
