@@ -54,7 +54,7 @@ class StatefulController:
             known[each] = choose(backend, each, placement.device, placement.dtype, on_buffers=True)
         self.backend, self.compiled = known[each]
         self.states: tuple[State, ...] = self.programs[-1].states
-        self.action_width = spec.command.width * spec.arm.tips
+        self.action_width = next(x.shape[0] for x in self.programs[0].inputs if x.name == "action")
 
     @property
     def gives_torques(self) -> bool:
