@@ -32,7 +32,7 @@ from ee_control.control.problem import Arm
 from ee_control.control.settings import settings_for
 from ee_control.control.term import Spec
 from ee_control.control.terms.action_range import BOUNDS, CHUNK_START, ROTATION_SCALE, BasePose
-from ee_control.control.terms.collisions import LAGGING_DRIVES, model_from_file
+from ee_control.control.terms.collisions import LAGGING_DRIVES, OTHER_JOINTS, model_from_file
 from ee_control.control.terms.virtual_target import BlockedTarget
 from ee_control.control.torque.parameters import GRAVITY
 from ee_control.dynamics import EARTH_GRAVITY, LoadedRobot, velocities_argument
@@ -152,7 +152,8 @@ class ActionController(StatefulController):
     @property
     def joint_names(self) -> tuple[str, ...]:
         """The K joints of ``q``. The output is for the first N, and the others are only read, as a
-        torso's that carries the arm, or in an exported torque mode the fingers'."""
+        torso's that carries the arm, or the fingers' in an exported torque mode. Those that only
+        collision avoidance reads come last. Left out of ``q``, they count as they were exported."""
         return self.spec.arm.chain.joint_names
 
     @property
@@ -184,7 +185,19 @@ class ActionController(StatefulController):
 
         Give it the joints that the policy observed. Only ``reference="chunk"`` has use for it.
         """
-        return {**state, **self.initial_state(q, [x for x in self.states if x.name == CHUNK_START])}
+        own = [x for x in self.states if x.name == CHUNK_START]
+        return {**state, **self.initial_state(self._whole(q), own)}
+
+    def _whole(self, q: Tensor) -> Tensor:
+        """With the joints that only collision avoidance reads, if they were left out."""
+        others = self.spec[OTHER_JOINTS] or ()
+        if not (
+            others
+            and isinstance(q, Tensor)
+            and q.shape[-1:] == (len(self.joint_names) - len(others),)
+        ):
+            return q
+        return torch.cat([q, q.new_tensor(others).expand(*q.shape[:-1], -1)], dim=-1)
 
     def reset(self, q: Tensor) -> dict[str, Tensor]:
         """The state in which an episode begins at the ``(..., K)`` joints ``q``.
@@ -192,7 +205,7 @@ class ActionController(StatefulController):
         It is a dict of ``(..., width)`` tensors, and is empty in a mode that remembers nothing. To
         reset some rows only, take those with ``torch.where``.
         """
-        return self.initial_state(q, self.states)
+        return self.initial_state(self._whole(q), self.states)
 
     def step(
         self,
@@ -213,6 +226,7 @@ class ActionController(StatefulController):
         if not self.gives_torques:
             if qd is not None:
                 raise InputError("qd is for a torque mode, and this controller gives positions.")
+            q = self._whole(q)
             outputs = self.after_substeps(q, self.run(0, state, q, action))  # type: ignore[arg-type]
             return outputs["q_target"], {x.name: outputs[x.name] for x in self.states}
         if qd is None:

@@ -26,7 +26,6 @@ RULES = {
         "less damping after a gain": ("0.2, 0.5, 8.0", "0.2, 1.0, 8.0"),
         "more damping after a loss": ("0.2, 0.5, 8.0", "0.2, 0.5, 1.0"),
         "the edge's damping after a loss": ("_EDGE_CURVATURE = 0.33", "_EDGE_CURVATURE = 0.0"),
-        "bounded damping scale": ("_MOST_SCALE = 1e12", "_MOST_SCALE = math.inf"),
         "linear damping far away": ("_FAR_M = 0.3", "_FAR_M = 1e9"),
         "weighted damping": ("at.lengths / (weights * weights)", "at.lengths + 0.0 * weights"),
         "reject a loss": ("(xp.less(new, xp.maximum(distance, fixed.rounding)) | restarting)", "xp.flags(True)"),

@@ -317,7 +317,7 @@ def check_clearance(case, start, before, solution):
     meshes = case.robot.meshes["self_collision" in case.values]
     for row, margin in enumerate(margins):
         scene = case.obstacles(case.values["obstacles"][row]) if "obstacles" in case.values else []
-        # The capsules contain the links.
+        # The shapes contain the links.
         assert after[row] <= max(meshes.distances(target[row], scene).min(), 0) + ways.ROUNDING_M
         if before[row] >= margin - ROUNDING_M:
             nearer, _ = ways.intrusions(meshes, start[[row]], target[[row]], scene, margin)

@@ -26,7 +26,7 @@ class Bytes(NamedTuple):
 
 
 IN_REGISTERS, OF_TORQUES = Bytes(0, 0), Bytes(256, 384)
-OF_COLLISIONS, OF_EXACT_GRADIENT = Bytes(8192, 6144), Bytes(2048, 4096)
+OF_COLLISIONS, OF_EXACT_GRADIENT = Bytes(512, 2048), Bytes(2048, 4096)
 
 
 def in_maniskill(mode, **settings):

@@ -151,7 +151,7 @@ def test_at_the_edge_of_its_reach_the_arm_does_not_swing_for_next_to_nothing(pan
         gain_m = 0.1 - distance(solution.position_error, solution.rotation_error)
         move_rad, q = (solution.q - q).norm(dim=1), solution.q
         swings += int(((move_rad > 0.2) & (gain_m < 0.002 * move_rad**2)).sum()) * (step >= 25)
-    assert swings < 20  # Of 240,000 steps. The cost of motion keeps it so low.
+    assert swings < 4  # Of 240,000 steps. The cost of motion keeps it so low.
 
 
 def test_coming_back_leaves_a_joint_alone_that_does_not_move_the_tip(panda, backend):

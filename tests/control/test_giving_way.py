@@ -6,7 +6,7 @@ import torch
 from torch.nn.functional import normalize, pad
 
 from benchmarks.reference import Reference, join_pose
-from ee_control import ActionController, Chain, Controller
+from ee_control import ActionController, Chain, Controller, Kinematics
 from tests.support import robots
 from tests.support.selection import sampled, slow
 
@@ -68,10 +68,11 @@ def test_a_turn_that_cannot_be_made_leaves_the_hand_where_it_is(name, backend):
 def test_nor_does_it_in_a_mode_whose_joints_lag(name, mode):
     chain, reference, rest = arm(name, 500)
     controller, q, action = ActionController(chain, mode=mode), rest, pad(random_axes(500), (3, 0))
-    state = controller.reset(q)
+    state, hand = controller.reset(q), Kinematics(chain).pose
     for step in range(150):
         targets, state = controller.step(q, action * (step < 130), state)
         q = q + 0.4 * (targets - q)
+        assert (hand(targets) - hand(rest))[:, :3].norm(dim=1).max() < 5e-3
     assert reference.errors(q, reference.pose(rest))[0].max() < 5e-3
 
 

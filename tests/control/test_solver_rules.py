@@ -158,7 +158,7 @@ def test_a_row_within_a_tenth_of_a_millimetre_does_not_restart(panda, outstretch
     for metres, restarts in [(8e-5, False), (3e-4, True)]:
         controller, (q, way) = Controller(panda, "torch"), (x[:120] for x in outstretched)
         iterations.clear()
-        controller.step(q, torch.cat([-metres * way, 0 * way], dim=1))
+        controller.step(q, torch.cat([metres * way, 0 * way], dim=1))
         assert bool(iterations[-1][1].restart.any()) == restarts
 
 

@@ -228,3 +228,15 @@ def test_an_actor_is_an_error_that_names_it(make_one):
         arm_of(env).configure(obstacles=obstacles)
         with pytest.raises(EEControlError, match=f"cannot be exported.*{named}"):
             arm_of(env).export()
+
+
+@needs_release("3.0.0b22", "the Panda's fingers as they are now")
+def test_fingers_that_are_left_out_count_as_they_were_exported(make_one):
+    arm = arm_of(env := make_one())
+    arm.configure(obstacles=[Box((0.615, 0, 0.1), (0.05, 0.015, 0.02))])
+    controller, q = arm.export(), env.agent.robot.get_qpos()
+    down, closed = torch.tensor([[0, 0, -0.6, 0, 0, 0]]), q * (torch.arange(9) < 7)
+    whole, left_out, shut = (
+        controller.step(x, down, controller.reset(x))[0] for x in (q, q[:, :7], closed)
+    )
+    assert torch.equal(whole, left_out) and (whole - shut).abs().max() > 0.01

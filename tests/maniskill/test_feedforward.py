@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 
+import ee_control.maniskill as plugin
 from ee_control import ActionFormat
 from ee_control.maniskill import ActionFormatWrapper
 from tests.maniskill.policies import TWIST, assert_at, chunk_along, hand_of, path_from
@@ -147,3 +148,12 @@ def test_two_hands_without_a_gripper_each_take_their_part(two_arms):  # noqa: F8
     env.step(torch.cat([chunk_along(format, path)[..., :-1] for path in paths], dim=-1))
     for tip, path in zip(TIPS, paths):
         assert_at(as_pair(links[tip].pose.raw_pose), path[-1])
+
+
+def test_the_hand_gets_there_under_limits_on_acceleration_and_jerk(make_one):
+    plugin.configure(max_joint_acceleration=10.0, max_joint_jerk=5000.0)
+    format = ActionFormat("absolute")
+    env = ActionFormatWrapper(make_one(DELTA), format)
+    path = path_from(hand_of(env))
+    env.step(chunk_along(format, path + path[-1:] * 4))
+    assert_at(hand_of(env), path[-1])

@@ -31,7 +31,6 @@ from ee_control.program.fields import Numbers, Values
 # of the error that is exactly zero from becoming a hard constraint, which could freeze the arm.
 _LEAST_DAMPING = 1e-6
 _FIRST_SCALE, _SCALE_AFTER_GAIN, _SCALE_AFTER_LOSS = 0.2, 0.5, 8.0
-_MOST_SCALE = 1e12  # A finished row that a backend keeps must not overflow into a gradient.
 # The damping grows as the error squared, so that the last iterations converge quadratically.
 # Beyond this distance it grows only linearly, as the error's curvature does.
 _FAR_M = 0.3
@@ -227,7 +226,7 @@ class _Solver:
             scale = xp.maximum(
                 _SCALE_AFTER_LOSS * at.damping_scale, xp.where(is_linear, at_edge, 0.0)
             )
-            return (xp.where(is_loss, xp.minimum(scale, _MOST_SCALE), after_gain),)
+            return (xp.where(is_loss, scale, after_gain),)
 
         after_gain, is_loss = _SCALE_AFTER_GAIN * at.damping_scale, xp.unless(at.active, accepted)
         after_gain = xp.where(at.active, after_gain, at.damping_scale)

@@ -47,6 +47,8 @@ if TYPE_CHECKING:
     from ee_control.control.settings import Settings
 
 STATIC = "static"
+OTHER_JOINTS = "other_joints"
+"""What an export is given: the positions of the last joints, which only collisions read."""
 LAGGING_DRIVES = Drives(
     margin_per_square_rad=0.07, most_added_margin=0.035, braking=0.035, most_retreat_m=0.01
 )

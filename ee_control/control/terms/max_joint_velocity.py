@@ -58,4 +58,5 @@ class MaxJointVelocity(Term):
         excess = share_of_velocity_limit(xp, problem, change)
         slowed = xp.clamp(move.measured + change / xp.maximum(excess, 1.0), *problem.limits)
         is_slowed = xp.less(xp.constant(1.0), excess)
-        return move._replace(target=xp.where(is_slowed, slowed, move.target), is_slowed=is_slowed)
+        was_slowed = is_slowed if move.is_slowed is None else is_slowed | move.is_slowed
+        return move._replace(target=xp.where(is_slowed, slowed, move.target), is_slowed=was_slowed)

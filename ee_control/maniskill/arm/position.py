@@ -25,7 +25,13 @@ from ee_control.control.problem import Arm
 from ee_control.control.substep import SUBSTEP_PERIOD
 from ee_control.control.term import GOAL, Spec, State
 from ee_control.control.terms import action_range
-from ee_control.control.terms.collisions import LAGGING_DRIVES, STATIC, in_scene, model_for
+from ee_control.control.terms.collisions import (
+    LAGGING_DRIVES,
+    OTHER_JOINTS,
+    STATIC,
+    in_scene,
+    model_for,
+)
 from ee_control.control.terms.geometry import MimicTargets
 from ee_control.control.terms.virtual_target import BlockedTarget
 from ee_control.errors import InputError, RobotError, unknown_choice
@@ -97,6 +103,7 @@ class PositionArm(ArmAdapter):
         if locked is None:
             return robots
         self._described = Described(robot, robots)
+        self._own_joints = len(robots.chains[0].joint_names)
         return self._described.with_other_joints(robots, locked)
 
     def _use_robots(self, robots: Robots) -> None:
@@ -230,6 +237,7 @@ class PositionArm(ArmAdapter):
         self.current()
         self._see_finished_scene()
         self._describe_drives()
+        self._note_other_joints()
         reasons = list(self.route.reasons)
         for x in in_scene(self.settings.now["obstacles"]):
             static = f"obstacles={STATIC!r} stands for the scene's actors"
@@ -262,6 +270,15 @@ class PositionArm(ArmAdapter):
                 f"not {env_idx!r}."
             ) from None
         return mask.to(device)
+
+    def _note_other_joints(self) -> None:
+        """As a mean over the environments, for a real arm that does not measure its fingers."""
+        spec = self.controller.spec
+        if spec.collision_model is not None:
+            others = as_tuples(self.joints()[:, self._own_joints :].mean(0).tolist())
+            self.controller = self.controller_for(
+                replace(spec, given={**spec.given, OTHER_JOINTS: others})
+            )
 
     def _describe_drives(self) -> None:
         """As a mean over the environments. Only a real arm needs that, so only an export pays."""

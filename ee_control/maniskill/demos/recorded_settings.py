@@ -44,7 +44,7 @@ def use_recorded_settings(
     that recorded them, until the next call. Settings that you gave to either ``configure`` win,
     with a warning. A note that cannot be honoured raises. A joint mode's episode changes nothing.
 
-    Recordings from 0.1 get that version's defaults: no held goal, and no bound on a blocked target.
+    Recordings from 0.1 get that version's defaults, as the changelog lists them.
     Changes within an episode are not noted.
 
     Args:
@@ -139,7 +139,7 @@ def apply(
         chosen = _yielding_to(given := arm.settings.explicit if yields else {}, settings)
         _warn_of_differences(arm.settings, given, settings, chosen)
         if as_released and episodes[0].is_before_0_2:
-            chosen = _yielding_to(chosen, _defaults_of_0_1(arm.part.config))
+            chosen = _yielding_to(chosen, _defaults_of_0_1(arm))
         arm.settings.replay(Recorded(chosen, stocks), arm)
 
 
@@ -171,11 +171,13 @@ def _stocks_values(values: Mapping[str, Any], noted: Noted, config: Any) -> dict
     }
 
 
-def _defaults_of_0_1(config: Any) -> dict[str, Any]:
-    """It held no goal, let a target sink into what blocked the hand, and damped no press."""
+def _defaults_of_0_1(arm: ArmAdapter) -> dict[str, Any]:
+    """It held no goal, let a target sink into what blocked the hand, damped no press, and traded
+    the position for a turn."""
+    config, weight = arm.part.config, 0.01 if arm.arm.has_few_joints else 0.3
     unbounded = {"max_target_lead": (math.inf, math.inf)} if config.use_target else {}
     undamped = {"approach_speed": math.inf} if getattr(config, "law", "") == "impedance" else {}
-    return {"hold": False, **unbounded, **undamped}
+    return {"hold": False, "rotation_weight": weight, **unbounded, **undamped}
 
 
 def _yielding_to(first: Mapping[str, Any], others: Mapping[str, Any]) -> dict[str, Any]:
