@@ -22,6 +22,7 @@ _HOST_PROLOGUE = """
 #include <string.h>
 #define __device__
 #define __global__
+#define __shared__ static thread_local
 #define __forceinline__ inline
 static struct { unsigned x; } blockIdx, blockDim, threadIdx;
 static float __int_as_float(int bits) { float x; memcpy(&x, &bits, 4); return x; }

@@ -10,7 +10,7 @@ from typing import Any, Callable
 import torch
 
 from ee_control.backends.fused.nvrtc import APPROXIMATIONS, load_nvrtc
-from ee_control.backends.fused.source import ENTRY_POINT
+from ee_control.backends.fused.source import ENTRY_POINT, THREADS_PER_BLOCK
 from ee_control.cache import cached
 from ee_control.errors import BackendError
 
@@ -18,7 +18,6 @@ from ee_control.errors import BackendError
 # once the kernel is loaded.
 
 
-_THREADS_PER_BLOCK = 64
 _SIGNATURES = {
     "cuInit": (c_uint,),
     "cuGetErrorName": (c_int, POINTER(c_char_p)),
@@ -59,8 +58,8 @@ class Driver:
         self, context: c_void_p, function: c_void_p, stream: int, threads: int, argument: bytes
     ) -> None:
         """Queue a kernel whose one parameter is the struct ``argument``; the driver copies it."""
-        blocks = (threads + _THREADS_PER_BLOCK - 1) // _THREADS_PER_BLOCK
-        shape = (blocks, 1, 1, _THREADS_PER_BLOCK, 1, 1)
+        blocks = (threads + THREADS_PER_BLOCK - 1) // THREADS_PER_BLOCK
+        shape = (blocks, 1, 1, THREADS_PER_BLOCK, 1, 1)
         parameters = byref(c_char_p(argument))
         self._call_in(context, "cuLaunchKernel", function, *shape, 0, stream, parameters, None)
 

@@ -101,6 +101,18 @@ class Printer:
 
     def _loop(self, loop: Loop) -> Iterator[str]:
         yield from declarations(self.computed_by(loop))
+        yield from self.passes(loop)
+
+    def read_from(self, loop: Loop) -> set[Symbol]:
+        """What the loop and all that follows it read, but for its changing variables' starts."""
+        read, variables = set(self._results), set(loop.variables)
+        for x in self.needed:
+            if x.number >= loop.numbers.start:
+                is_changing = x in variables and x.args[1] is not x
+                read.update(x.args[is_changing or x.op == "with_gradient_of" :])
+        return read
+
+    def passes(self, loop: Loop) -> Iterator[str]:
         yield f"for (int left = (int)parameter[{loop.at_most.value}]; left > 0; --left) {{"
         yield from self.one_pass(loop)
         yield "}"
@@ -195,12 +207,7 @@ def print_resumable(statements: Sequence[Statement], results: Sequence[Symbol]) 
     shared = _shared_by_all_rows(before)
     variables = printer.computed_by(loop)
     changing = [v for v in variables if v.args[1] is not v]
-    read_later, is_changing = set(results), set(changing)
-    for symbol in printer.needed:
-        if symbol.number >= loop.numbers.start:
-            read_later.update(
-                symbol.args[symbol in is_changing or symbol.op == "with_gradient_of" :]
-            )
+    read_later = printer.read_from(loop)
     own = [x for x in before if not (isinstance(x, Symbol) and x in shared)]
     fixed = [symbol for x in own for symbol in printer.computed_by(x) if symbol in read_later]
     names = [*(f"kept_{name_of(x)}" for x in fixed), *map(name_of, changing)]
@@ -253,3 +260,39 @@ def _shared_by_all_rows(statements: Sequence[Statement]) -> dict[Symbol, None]:
         if all(a.op == "constant" or a in shared for a in x.args):
             shared[x] = None
     return shared
+
+
+def print_parking(statements: Sequence[Statement], results: Sequence[Symbol], most: int) -> str:
+    """``print_body`` for CUDA. Up to ``most`` values wait in shared memory for a loop that checks
+    collisions, whose search needs the registers."""
+    printer = Printer(results)
+    statements = [x for x in statements if printer.computed_by(x)]
+    place = next((i for i, x in enumerate(statements) if _checks_collisions(x)), None)
+    if place is None:
+        return print_body(statements, results)
+    before, loop, after = statements[:place], statements[place], statements[place + 1 :]
+    assert isinstance(loop, Loop)
+    variables, later = printer.computed_by(loop), printer.read_from(loop)
+    changing = [v for v in variables if v.args[1] is not v]
+    fixed = [x for each in before for x in printer.computed_by(each) if x in later and x.per_row]
+    slots = {
+        x: slot for slot, x in enumerate([x for x in fixed + changing if not x.is_flag][:most])
+    }
+
+    def lines() -> Iterator[str]:
+        yield from printer.block(before)
+        yield f"    EE_PARKING({len(slots)})"
+        for x, slot in slots.items():
+            yield f"    EE_PARKED({slot}) = {name_of(x.args[0] if x in changing else x)};"
+        yield "    {"
+        for x in (*fixed, *variables):
+            if (slot := slots.get(x if x in fixed or x in changing else x.args[0])) is not None:
+                yield f"    volatile real &{name_of(x)} = EE_PARKED({slot});"
+            elif x not in fixed:
+                yield from indented(declarations([x]))
+        yield from indented(printer.passes(loop))
+        yield from printer.block(after)
+        yield from printer.stores()
+        yield "    }"
+
+    return "\n".join(lines())

@@ -14,7 +14,7 @@ from numpy.polynomial import Chebyshev, Polynomial
 from ee_control.backends.fused import launch
 from ee_control.backends.fused.adjoint import pull_back
 from ee_control.backends.fused.graph import Statement, Symbol
-from ee_control.backends.fused.printer import Resumable, print_body, print_resumable
+from ee_control.backends.fused.printer import Resumable, print_body, print_parking, print_resumable
 from ee_control.backends.fused.trace import Tracer, flatten
 from ee_control.control.collision import sweep
 from ee_control.mechanics.kinematics import Model
@@ -48,7 +48,8 @@ def _economised(coefficients: list[float], end: float, allowed_error: float) -> 
     return [float(c) for c in series.convert(kind=Polynomial).coef]
 
 
-ENTRY_POINT = "ee_kernel"
+ENTRY_POINT, THREADS_PER_BLOCK = "ee_kernel", 64
+_SHARED_BYTES = 36 * 1024  # Of a block. Four then fit on one of an A100's multiprocessors.
 
 
 @dataclass(frozen=True)
@@ -98,9 +99,9 @@ def row_function(signature: Program | Reversed, dtype: torch.dtype, target: str 
     opening = "EE_INLINE void ee_row(const ee_call *call, const real *in, real *out"
     parameters = "    const scalar *parameter = call->parameter;"
     if target == "cuda":
-        return (
-            f"{opening}, long long row) {{\n{parameters}\n{print_body(statements, results)}\n}}\n"
-        )
+        most = _SHARED_BYTES * 8 // (THREADS_PER_BLOCK * torch.finfo(dtype).bits)
+        body = print_parking(statements, results, most)
+        return f"{opening}, long long row) {{\n{parameters}\n{body}\n}}\n"
     if isinstance(signature, Reversed):  # Its loops read each other's passes.
         body, *sizes = Resumable(print_body(statements, results))
     else:
@@ -159,7 +160,7 @@ def _queries(program: Program | Reversed) -> list[str]:
         numbers[name] = (
             "{" + ", ".join(f"(scalar){x!r}" for x in getattr(sweep, name).ravel().tolist()) + "}"
         )
-    numbers["FEW_VERTICES"] = tables.FEW_VERTICES
+    numbers.update(FEW_VERTICES=tables.FEW_VERTICES, THREADS_PER_BLOCK=THREADS_PER_BLOCK)
     return [*(f"#define EE_{name} {x}" for name, x in numbers.items()), _fragment("contacts.h")]
 
 

@@ -752,6 +752,14 @@ EE_OUTLINED void ee_search(
     }
 }
 
+/* A GPU keeps an array that is indexed by data on its stack, unless it fits in shared memory. */
+#if !EE_LANES_IN_VECTORS && EE_JOINTS * (1 + EE_DOUBLE) < 20
+__shared__ ee_motion ee_motions[EE_THREADS_PER_BLOCK];
+#define EE_MOTION(name) ee_motion *const name = ee_motions + threadIdx.x;
+#else
+#define EE_MOTION(name) ee_motion name[1];
+#endif
+
 /* What a trace calls. Each takes its arguments end to end. */
 
 EE_INLINE void ee_query_has_bad_numbers(const ee_world *world, flag in_use, const real *in, real *out) {
@@ -759,18 +767,18 @@ EE_INLINE void ee_query_has_bad_numbers(const ee_world *world, flag in_use, cons
 }
 
 EE_INLINE void ee_query_nearest(const ee_world *world, flag in_use, const real *in, real *out) {
-    ee_motion motion;
-    EE_EACH(i, EE_JOINTS) motion.q[i] = in[i], motion.change[i] = EE_REAL(0);
-    motion.margin = in[EE_JOINTS], motion.added = motion.braking = EE_REAL(0);
-    ee_search(world, &motion, EE_REAL(-EE_NO_DISTANCE_M), in_use, 0, out);
+    EE_MOTION(motion)
+    EE_EACH(i, EE_JOINTS) motion->q[i] = in[i], motion->change[i] = EE_REAL(0);
+    motion->margin = in[EE_JOINTS], motion->added = motion->braking = EE_REAL(0);
+    ee_search(world, motion, EE_REAL(-EE_NO_DISTANCE_M), in_use, 0, out);
 }
 
 EE_INLINE void ee_query_contact(const ee_world *world, flag in_use, const real *in, real *out) {
     const real *others = in + 2 * EE_JOINTS;
-    ee_motion motion;
-    EE_EACH(i, EE_JOINTS) motion.q[i] = in[i], motion.change[i] = in[EE_JOINTS + i];
-    motion.margin = others[0], motion.added = others[1], motion.braking = others[2];
-    ee_search(world, &motion, others[3], in_use & ee_less(EE_REAL(0), others[4]), 1, out);
+    EE_MOTION(motion)
+    EE_EACH(i, EE_JOINTS) motion->q[i] = in[i], motion->change[i] = in[EE_JOINTS + i];
+    motion->margin = others[0], motion->added = others[1], motion->braking = others[2];
+    ee_search(world, motion, others[3], in_use & ee_less(EE_REAL(0), others[4]), 1, out);
 }
 
 #define EE_QUERY(name, in, out) {                                                                 \

@@ -41,3 +41,8 @@ EE_INLINE real ee_maximum(real x, real bound) { return x < bound ? bound : x; }
 #define ee_lane(f, lane) (f)
 #define EE_ROW_OF(lane) row
 #define EE_IS_IN_USE(lane) 1
+
+/* Shared memory for values that outlast a collision search. They would otherwise spill to the stack,
+   which the driver reserves for every thread that the GPU can hold. */
+#define EE_PARKING(count) __shared__ volatile real parked[count][EE_THREADS_PER_BLOCK];
+#define EE_PARKED(slot) parked[slot][threadIdx.x]
