@@ -14,6 +14,8 @@ from ee_control.cli.selftest import run_selftest
 from ee_control.cli.shapes import run_shapes
 from ee_control.errors import EEControlError
 
+# Those of move_to_pose's modes that can turn the hand, as the policies do.
+RECORDED_MODES = ("pd_ee_delta_pose", "pd_ee_target_delta_pose", "pd_ee_pose")
 _INTERRUPTED = {
     "convert": "No unfinished file was left.",
     "record": "Every batch that had ended is saved. Run it again to carry on.",
@@ -85,10 +87,7 @@ def _add_record(commands: Any) -> None:
     add = commands.add_parser(
         "record", help="record scripted demonstrations as a trajectory file"
     ).add_argument
-    add(
-        "task",
-        help="PickCube-v1, StackCube-v1, PegInsertionSide-v1, or another that --policies has",
-    )
+    add("task", help="such as PickCube-v1; an unknown one lists those that have a policy")
     add("output", type=Path, help="a new .h5 file, or one to carry on; its .json goes beside it")
     add(
         "--episodes",
@@ -98,19 +97,22 @@ def _add_record(commands: Any) -> None:
     )
     add("--first-seed", type=int, default=0, help="default: 0")
     add("--num-envs", type=_count, default=64, help="at once on each rank's GPU (default: 64)")
-    # The policies turn the hand, which a position-only mode cannot.
-    modes = ("pd_ee_delta_pose", "pd_ee_target_delta_pose", "pd_ee_pose")
-    add("--control-mode", choices=modes, default=modes[0], help="default: %(default)s")
+    add(
+        "--control-mode",
+        choices=RECORDED_MODES,
+        default=RECORDED_MODES[0],
+        help="default: %(default)s",
+    )
     add(
         "--policies",
-        metavar="MODULE",
+        metavar="FILE",
         default="ee_control.maniskill.demos.scripted",
-        help="a module whose dict POLICIES has a scripted policy for each task",
+        help="a .py file or a module, whose dict POLICIES has a scripted policy for each task",
     )
     add(
         "--render-backend",
         choices=("cpu", "gpu"),
-        help="nothing is rendered now, but replaying with cameras needs the file to name one",
+        help="nothing is rendered now, but a replay with cameras needs one unless ee_control is on",
     )
 
 

@@ -7,8 +7,11 @@ from __future__ import annotations
 
 import argparse
 import importlib
+import sys
 from collections.abc import Mapping, Sequence
+from importlib.machinery import SourceFileLoader
 from pathlib import Path
+from types import ModuleType
 from typing import Any, Callable
 
 import gymnasium as gym
@@ -38,7 +41,7 @@ def _make_env(task: str, control_mode: str, num_envs: int, render_backend: str |
         # Its seed also chooses the peg's size, which a batch would otherwise keep for ever.
         arguments["reconfiguration_freq"] = 1
     if num_envs > 1:
-        if not _has_gpu():
+        if not (_has_gpu() or cpu_batches.are_allowed()):
             reason = "torch sees no CUDA GPU"
         elif release.is_before("3.0.0b20"):
             reason = "a seed for each environment needs ManiSkill 3.0.0b20 or later"
@@ -54,20 +57,48 @@ def _make_env(task: str, control_mode: str, num_envs: int, render_backend: str |
     return gym.make(task, sim_backend="cpu", **arguments)
 
 
-def _policies_in(module: str) -> Mapping[str, Policy]:
-    try:
-        policies: Mapping[str, Policy] = importlib.import_module(module).POLICIES
-    except (ImportError, AttributeError, TypeError, ValueError) as problem:
-        raise InputError(
-            f"--policies must name a module on Python's path with a dict POLICIES: {problem}."
-        ) from None
+def _policies_in(source: str) -> Mapping[str, Policy]:
+    """An error in the user's own code keeps its traceback."""
+    wanted = "--policies must name a .py file, or a module on Python's path, with a dict POLICIES"
+    if source.endswith(".py"):
+        path = Path(source).resolve()
+        if not path.is_file():
+            raise InputError(f"{wanted}, but there is no file {source!r}.")
+        # As for ``python FILE``, so that it can import the files beside it.
+        sys.path.insert(0, str(path.parent))
+        names = _run_file(path)
+    elif "/" in source or not all(source.split(".")):
+        raise InputError(f"{wanted}, but {source!r} is neither.")
+    else:
+        try:
+            names = vars(importlib.import_module(source))
+        except ModuleNotFoundError as problem:
+            raise InputError(f"{wanted}: {problem}.") from None
+    policies = names.get("POLICIES")
+    if not (isinstance(policies, Mapping) and policies and all(map(callable, policies.values()))):
+        found = f"{policies!r:.80}" if "POLICIES" in names else "none"
+        raise InputError(f"{wanted} from tasks to functions, but {source!r} has {found}.")
     return policies
+
+
+def _run_file(path: Path) -> dict[str, Any]:
+    """Under a name of its own, as the file's could be that of a module which is loaded already."""
+    loader = SourceFileLoader("ee_control_user_policies", str(path))
+    module = sys.modules[loader.name] = ModuleType(loader.name)
+    module.__file__ = loader.path
+    loader.exec_module(module)
+    return vars(module)
 
 
 def run_record(options: argparse.Namespace) -> None:
     policies = _policies_in(options.policies)
     if options.task not in policies:
         raise InputError(unknown_choice("task", options.task, policies))
+    if options.task not in gym.registry:
+        raise InputError(
+            f"{options.task!r} has a policy, but neither ManiSkill {release.VERSION} nor "
+            "--policies registers such a task."
+        )
     if refusal := _problem_with(options):
         raise InputError(f"{refusal}.")
     plugin.allow_missing_vulkan()

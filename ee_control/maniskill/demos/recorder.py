@@ -21,7 +21,7 @@ from mani_skill.utils.io_utils import CustomJsonEncoder
 from mani_skill.utils.wrappers.record import RecordEpisode
 
 from ee_control.errors import InputError
-from ee_control.maniskill.demos import notes, trajectories
+from ee_control.maniskill.demos import notes, trajectories, waiting
 from ee_control.maniskill.demos.trajectories import hdf5_writer
 
 # The arguments of ``gym.make`` that may differ when a run carries on, as on another machine.
@@ -106,10 +106,14 @@ def recording(
 
             def save(count: int) -> list[dict[str, Any]]:
                 recorder.flush_trajectory(env_idxs_to_flush=np.arange(count))
-                for name in list(recorder._h5_file):
-                    file.add(name, trajectories.rows_of(recorder._h5_file[name], slice(None)))
+                for entry in _as_json_has(recorder._json_data["episodes"]):
+                    name = f"traj_{entry['episode_id']}"
+                    episode = trajectories.rows_of(recorder._h5_file[name], slice(None))
                     del recorder._h5_file[name]
-                entries.extend(_as_json_has(recorder._json_data["episodes"]))
+                    if recorder.unwrapped.num_envs > 1:
+                        episode = waiting.cut_out(episode)
+                    file.add(name, episode)
+                    entries.append({**entry, "elapsed_steps": len(episode["terminated"])})
                 recorder._json_data["episodes"].clear()
                 file.commit(publish)
                 return list(entries)

@@ -1,7 +1,6 @@
 """Scripted policies for the Panda. Each plays one episode in all of its environments at once.
 
-They read the objects' true poses. Poses are in the world frame, and tensors have a row for each
-environment: a position is ``(num_envs, 3)`` metres, and a yaw ``(num_envs,)`` radians.
+They read the objects' true poses. ``skills.py`` has their moves, frames and shapes.
 """
 
 from __future__ import annotations
@@ -11,112 +10,173 @@ from typing import Any
 
 import torch
 from mani_skill.utils.structs import Pose
-from torch import Tensor
 
 from ee_control.maniskill.demos.moving import move_to_pose
+from ee_control.maniskill.demos.skills import (
+    CLOSED,
+    HOVER_M,
+    TRANSIT,
+    carry,
+    grasp,
+    grip_on_cube,
+    hand,
+    heading,
+    insert,
+    lift,
+    nearest_yaw,
+    pointing_down,
+    put_down,
+    raised,
+    shifted,
+    upright,
+    wrapped,
+    yaw_of,
+)
 
-OPEN, CLOSED = 1.0, -1.0
-_GRIPPER_STEPS, _SETTLING_STEPS = 6, 3
-_HOVER_M = 0.06
-_TRANSIT: dict[str, Any] = {
-    "max_linear_speed": 0.5,
-    "max_angular_speed": 2.0,
-    "tolerance": (0.005, 0.05),
-}
-_FINGERS_REACH_M = 0.11  # From a cube's centre to that of another which open fingers could touch.
-_PEG_GRIP_M = 0.062  # Behind its middle, which ends at the box's face, so that the hand is clear.
-_BEFORE_HOLE_M = 0.015
+_CUBE_M = 0.04
+_AJAR = 0.6  # The gripper's action for 6 cm, with which the fingers fit between close cubes.
 
 
 def pick_cube(env: Any) -> None:
     task = env.unwrapped
-    _grasp(env, task.cube.pose.p, _nearest(task, _yaw(task.cube.pose), math.pi / 2))
-    _carry(env, task.cube, Pose.create_from_pq(task.goal_site.pose.p, task.cube.pose.q), **_TRANSIT)
-    move_to_pose(env, _hand(task), min_steps=_SETTLING_STEPS)  # Success needs the arm at rest.
+    grasp(env, grip_on_cube(env, task.cube))
+    carry(env, task.cube, Pose.create_from_pq(task.goal_site.pose.p, task.cube.pose.q), **TRANSIT)
+    move_to_pose(env, hand(env), min_steps=3)  # Success needs the arm at rest.
+
+
+def push_cube(env: Any) -> None:
+    _slide_cube(env, lean_rad=0.4)  # An upright hand does not reach the furthest goals.
+
+
+def pull_cube(env: Any) -> None:
+    _slide_cube(env, lean_rad=0.0)
+
+
+def _slide_cube(env: Any, lean_rad: float) -> None:
+    """With closed fingertips, until the cube is well inside the goal's circle."""
+    task = env.unwrapped
+    to_goal = (task.goal_region.pose.p - task.obj.pose.p)[:, :2]
+    track = upright(task.obj.pose.p, heading(to_goal))
+    travel_m = to_goal.norm(dim=1) - task.goal_radius / 2
+    yaw = wrapped(heading(to_goal), math.pi)
+    start = pointing_down(shifted(track, x=-0.05).p, yaw, lean_rad)
+    end = pointing_down(shifted(track, x=travel_m - 0.03).p, yaw, lean_rad)
+    move_to_pose(env, raised(start, HOVER_M), gripper=CLOSED, **TRANSIT)
+    move_to_pose(env, start, **TRANSIT)
+    move_to_pose(env, end, tolerance=TRANSIT["tolerance"])
 
 
 def stack_cube(env: Any) -> None:
     task = env.unwrapped
     top, bottom = task.cubeA, task.cubeB
-    _grasp(env, top.pose.p, _yaw_clear_of(task, top.pose, bottom.pose))
-    _carry(env, top, _raised(top.pose, _HOVER_M), **_TRANSIT)
-    stacked = _raised(Pose.create_from_pq(bottom.pose.p, top.pose.q), 2 * task.cube_half_size[2])
-    _carry(env, top, _raised(stacked, 0.02), **_TRANSIT)
-    _carry(env, top, stacked)
-    move_to_pose(env, _hand(task), gripper=OPEN, min_steps=_GRIPPER_STEPS)
-    move_to_pose(env, _raised(_hand(task), _HOVER_M), **_TRANSIT)
+    grasp(env, grip_on_cube(env, top, [bottom]), _AJAR)
+    lift(env)
+    put_down(env, top, raised(Pose.create_from_pq(bottom.pose.p, top.pose.q), _CUBE_M))
+
+
+def stack_pyramid(env: Any) -> None:
+    task = env.unwrapped
+    moved, fixed, top = task.cubeA, task.cubeB, task.cubeC
+    grasp(env, grip_on_cube(env, moved, [fixed, top]), _AJAR)
+    lift(env)
+    # At the face that looks away from the third cube, which then is in no finger's way.
+    away = heading(fixed.pose.p - top.pose.p)
+    row = upright(fixed.pose.p, away + wrapped(yaw_of(fixed.pose) - away, math.pi / 2))
+    beside = _turned_to(env, moved, shifted(row, x=_CUBE_M + 0.005), math.pi)
+    carry(env, moved, raised(beside, HOVER_M), **TRANSIT)
+    put_down(env, moved, beside, _AJAR)
+    grasp(env, grip_on_cube(env, top, [fixed, moved]), _AJAR)
+    lift(env)
+    middle = Pose.create_from_pq((fixed.pose.p + moved.pose.p) / 2, row.q)
+    put_down(env, top, _turned_to(env, top, raised(middle, _CUBE_M), math.pi / 2))
+
+
+def _turned_to(env: Any, cube: Any, place: Pose, period: float) -> Pose:
+    """A grasped cube's pose at ``place``, with the hand a multiple of ``period`` from its yaw."""
+    turn = nearest_yaw(env, yaw_of(place), period) - yaw_of(hand(env))
+    return upright(place.p, turn) * Pose.create_from_pq(q=cube.pose.q, device=turn.device)
+
+
+def place_sphere(env: Any) -> None:
+    task = env.unwrapped
+    sphere = task.obj
+    grasp(env, pointing_down(sphere.pose.p, yaw_of(hand(env))))
+    lift(env, 0.03)
+    in_bin = Pose.create_from_pq(task.bin.pose.p, sphere.pose.q)
+    put_down(env, sphere, raised(in_bin, task.block_half_size[0] + task.radius))
+
+
+def lift_peg_upright(env: Any) -> None:
+    task = env.unwrapped
+    peg = task.peg
+    # The hand shares the quarter turn between leaning out and leaning in, as its wrist allows.
+    grip = raised(shifted(peg.pose, x=-0.04), 0.008)
+    grasp(env, pointing_down(grip.p, yaw_of(peg.pose), lean_rad=0.45))
+    place = peg.pose.p.clone()
+    place[:, 0], place[:, 2] = -0.12, task.peg_half_length  # Near enough for a hand that leans in.
+    near_end_up = place.new_tensor([math.sqrt(0.5), 0.0, math.sqrt(0.5), 0.0])
+    standing = Pose.create_from_pq(place, near_end_up) * Pose.create_from_pq(
+        q=peg.pose.q, device=place.device
+    )
+    lift(env, 0.08)
+    put_down(env, peg, standing)
+
+
+def pull_cube_with_tool(env: Any) -> None:
+    task = env.unwrapped
+    tool, cube = task.l_shape_tool, task.cube
+    # The two may start inside each other, and spring apart.
+    move_to_pose(env, raised(_grip_on_tool(tool), 1.5 * HOVER_M), **TRANSIT)
+    grasp(env, _grip_on_tool(tool))
+    height_m = tool.pose.p[:, 2].clone()
+    lift(env)
+    outward = (cube.pose.p - task.agent.robot.pose.p)[:, :2]
+    # Along the line from the base, with the cube in the corner between the handle and the hook.
+    corner_m = task.handle_length - task.hook_length - _CUBE_M
+    hooked = shifted(upright(cube.pose.p, heading(outward)), x=-corner_m, y=-0.065)
+    hooked = raised(hooked, height_m + 0.003 - hooked.p[:, 2])
+    carry(env, tool, raised(hooked, HOVER_M), **TRANSIT)
+    carry(env, tool, hooked, **TRANSIT)
+    pulled = shifted(hooked, x=0.53 - outward.norm(dim=1))  # Success is within 0.6 m of the base.
+    carry(env, tool, pulled, tolerance=TRANSIT["tolerance"])
+
+
+def _grip_on_tool(tool: Any) -> Pose:
+    """Near the handle's end, and leaning, to reach the furthest cubes."""
+    return pointing_down(raised(shifted(tool.pose, x=0.05), 0.005).p, yaw_of(tool.pose), 0.26)
 
 
 def insert_peg(env: Any) -> None:
     task = env.unwrapped
-    peg, half_length = task.peg, task.peg_half_sizes[:, 0]
-    _grasp(env, _along(peg.pose, -_PEG_GRIP_M).p, _nearest(task, _yaw(peg.pose), math.pi))
-    before_hole = _along(task.goal_pose, -half_length - _BEFORE_HOLE_M)
+    peg = task.peg
+    # Behind its middle, which ends at the box's face, and leaning back, so that the wrist is clear.
+    yaw = nearest_yaw(env, yaw_of(peg.pose), math.pi)
+    lean_rad = 0.2 * torch.cos(yaw - yaw_of(peg.pose))
+    grasp(env, pointing_down(shifted(peg.pose, x=-0.055).p, yaw, lean_rad))
     # Back from the box as it rises, or a peg that lies near the box would swing into it.
-    _carry(env, peg, _raised(_along(peg.pose, -0.02), _HOVER_M), **_TRANSIT)
-    _carry(env, peg, before_hole, **_TRANSIT)
-    _carry(env, peg, before_hole)  # The peg has sagged and slipped in the fingers on its way.
-    _carry(env, peg, task.goal_pose, max_linear_speed=0.15, tolerance=(0.005, 0.05))
+    carry(env, peg, raised(shifted(peg.pose, x=-0.02), HOVER_M), **TRANSIT)
+    insert(env, peg, task.goal_pose, task.peg_half_sizes[:, 0], speed=0.06)
 
 
-POLICIES = {"PickCube-v1": pick_cube, "StackCube-v1": stack_cube, "PegInsertionSide-v1": insert_peg}
+def plug_charger(env: Any) -> None:
+    task = env.unwrapped
+    charger = task.charger
+    # The hand leans back from the prongs, or it would meet the wall around the socket.
+    grip = raised(shifted(charger.pose, x=-0.025), 0.002)
+    grasp(env, pointing_down(grip.p, yaw_of(charger.pose), lean_rad=0.35))
+    carry(env, charger, raised(shifted(charger.pose, x=-0.02), HOVER_M), **TRANSIT)
+    insert(env, charger, task.goal_pose, 0.016, speed=0.03)  # With half a millimetre of play.
 
 
-def _grasp(env: Any, position: Tensor, yaw: Tensor) -> None:
-    """From above, with the hand's x axis at that heading. The fingers close along its y axis."""
-    zero = torch.zeros_like(yaw)
-    down = torch.stack([zero, torch.cos(yaw / 2), torch.sin(yaw / 2), zero], dim=1)
-    grip = Pose.create_from_pq(position.clone(), down)
-    move_to_pose(env, _raised(grip, _HOVER_M), gripper=OPEN, **_TRANSIT)
-    move_to_pose(env, grip)
-    move_to_pose(env, grip, gripper=CLOSED, min_steps=_GRIPPER_STEPS)
-
-
-def _carry(env: Any, actor: Any, goal: Pose, **limits: Any) -> None:
-    """Take a grasped actor to ``goal``, however it sits in the fingers now."""
-    move_to_pose(env, goal * actor.pose.inv() * _hand(env.unwrapped), **limits)
-
-
-def _yaw_clear_of(task: Any, cube: Pose, other: Pose) -> Tensor:
-    """The nearest grip on a cube's faces that keeps the fingers off the other cube."""
-    apart = other.p - cube.p
-    bearing = torch.atan2(apart[:, 1], apart[:, 0])
-    facing_it = bearing + _wrapped(_yaw(cube) - bearing, math.pi / 2)
-    return torch.where(
-        apart.norm(dim=1) < _FINGERS_REACH_M,
-        _nearest(task, facing_it, math.pi),
-        _nearest(task, facing_it, math.pi / 2),
-    )
-
-
-def _nearest(task: Any, yaw: Tensor, period: float) -> Tensor:
-    """Of the headings that are a multiple of ``period`` from ``yaw``, the nearest to the hand's."""
-    now = _yaw(_hand(task))
-    return now + _wrapped(yaw - now, period)
-
-
-def _wrapped(angle: Tensor, period: float) -> Tensor:
-    return (angle + period / 2) % period - period / 2
-
-
-def _yaw(pose: Pose) -> Tensor:
-    """The heading of a frame's x axis, in radians."""
-    x_axis = pose.to_transformation_matrix()[:, :3, 0]
-    return torch.atan2(x_axis[:, 1], x_axis[:, 0])
-
-
-def _hand(task: Any) -> Pose:
-    return task.agent.tcp.pose
-
-
-def _raised(pose: Pose, metres: float | Tensor) -> Pose:
-    position = pose.p.clone()
-    position[:, 2] += metres
-    return Pose.create_from_pq(position, pose.q)
-
-
-def _along(pose: Pose, metres: float | Tensor) -> Pose:
-    """Moved along its own x axis."""
-    offset = torch.zeros_like(pose.p)
-    offset[:, 0] = metres
-    return pose * Pose.create_from_pq(offset)
+POLICIES = {
+    "LiftPegUpright-v1": lift_peg_upright,
+    "PegInsertionSide-v1": insert_peg,
+    "PickCube-v1": pick_cube,
+    "PlaceSphere-v1": place_sphere,
+    "PlugCharger-v1": plug_charger,
+    "PullCube-v1": pull_cube,
+    "PullCubeTool-v1": pull_cube_with_tool,
+    "PushCube-v1": push_cube,
+    "StackCube-v1": stack_cube,
+    "StackPyramid-v1": stack_pyramid,
+}
