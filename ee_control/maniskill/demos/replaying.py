@@ -1,4 +1,4 @@
-"""The environment that ManiSkill's ``replay_trajectory`` needs, where a file's arguments fail it."""
+"""Make the environment of ManiSkill's ``replay_trajectory``, with what a file cannot tell it."""
 
 from __future__ import annotations
 

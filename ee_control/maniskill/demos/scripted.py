@@ -129,13 +129,13 @@ def pull_cube_with_tool(env: Any) -> None:
     move_to_pose(env, raised(_grip_on_tool(tool), 1.5 * HOVER_M), **TRANSIT)
     grasp(env, _grip_on_tool(tool))
     height_m = tool.pose.p[:, 2].clone()
-    lift(env)
+    lift(env, 0.1)  # The hook droops, and must pass over the cube.
     outward = (cube.pose.p - task.agent.robot.pose.p)[:, :2]
     # Along the line from the base, with the cube in the corner between the handle and the hook.
     corner_m = task.handle_length - task.hook_length - _CUBE_M
     hooked = shifted(upright(cube.pose.p, heading(outward)), x=-corner_m, y=-0.065)
     hooked = raised(hooked, height_m + 0.003 - hooked.p[:, 2])
-    carry(env, tool, raised(hooked, HOVER_M), **TRANSIT)
+    carry(env, tool, raised(hooked, 0.07), **TRANSIT)
     carry(env, tool, hooked, **TRANSIT)
     pulled = shifted(hooked, x=0.53 - outward.norm(dim=1))  # Success is within 0.6 m of the base.
     carry(env, tool, pulled, tolerance=TRANSIT["tolerance"])
