@@ -13,6 +13,7 @@ from ee_control.ik import solve_ik
 from ee_control.impedance import ImpedanceController
 from ee_control.jerk_limiter import JerkLimiter
 from ee_control.kinematics import Kinematics
+from ee_control.planning import Plan, plan_motion
 from ee_control.program.per_env import PerEnv
 from ee_control.robot.chain import Chain
 from ee_control.set_points import SetPointStream
@@ -33,9 +34,11 @@ __all__ = [
     "Kinematics",
     "Mesh",
     "PerEnv",
+    "Plan",
     "Plane",
     "SetPointStream",
     "Solution",
     "Sphere",
+    "plan_motion",
     "solve_ik",
 ]

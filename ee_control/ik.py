@@ -30,7 +30,7 @@ from ee_control.robot.chain import Chain
 from ee_control.tensors import Argument, Call, Placement, joints_argument
 
 Limit = Union[float, Sequence[float], NDArray[Any], Tensor, Mapping[str, float]]
-_ITERATIONS = 30
+ITERATIONS = 30
 _ROWS_PER_CALL = 2**18
 # Fewer rows than this leave a processor idle, so they take several starts at once.
 _BUSY_ROWS = {"cpu": 2**8, "cuda": 2**15}
@@ -81,7 +81,7 @@ def solve_ik(
             raise InputError(f"{name} must be a whole number from {least} up, not {value!r}.")
     if not isinstance(pose, Tensor):
         raise InputError(f"pose must be a torch.Tensor, not {type(pose).__name__}.")
-    parsed = settings_for(Use.SOLVE_IK, "solve_ik", {"max_iterations": _ITERATIONS, **settings})
+    parsed = settings_for(Use.SOLVE_IK, "solve_ik", {"max_iterations": ITERATIONS, **settings})
     for name in parsed.per_env():
         raise InputError(f"The setting {name} is a PerEnv, but solve_ik takes constants only.")
     dtype = torch.promote_types(pose.dtype, torch.float32)
@@ -104,7 +104,9 @@ def solve_ik(
         for_whole_poses = replace(spec, given={**given, "rotation_weight": weight})
         guides.append(_solver(for_whole_poses, backend, placement))
         weight = 1e-4  # But among starts, position wins outright.
-    table = torch.tensor(_starts(fitted, int(seed), int(starts)), dtype=dtype, device=pose.device)
+    table = torch.tensor(
+        random_starts(fitted, int(seed), int(starts)), dtype=dtype, device=pose.device
+    )
     with torch.no_grad():
         # This call also checks and broadcasts the arguments.
         first = solve(table[0] if q is None else q, pose)
@@ -170,7 +172,7 @@ def _per_joint(side: str, given: Limit | None, joints: tuple[str, ...], unset: f
     return by_joint(side, value, joints, unset)
 
 
-def _starts(chain: Chain, seed: int, count: int) -> Any:
+def random_starts(chain: Chain, seed: int, count: int) -> Any:
     """``(count, N)``, uniform in the limits; an unlimited side ends one turn from the other."""
     lower, upper = np.array(chain.lower), np.array(chain.upper)
     lower = np.where(np.isfinite(lower), lower, np.minimum(upper - math.tau, -math.pi))

@@ -13,7 +13,7 @@ from tests.support.selection import slow
 PACKAGE = Path(ee_control.__file__).parent
 LAYERS = [
     *("errors", "processes", "cache", "robot", "program", "mechanics", "control", "backends"),
-    *("machine", "tensors", "kinematics", "controller", "ik", "dynamics", "impedance"),
+    *("machine", "tensors", "kinematics", "controller", "ik", "planning", "dynamics", "impedance"),
     *(
         "stateful",
         "action_format",

@@ -57,6 +57,12 @@ def nearest(world: World, numbers: Floats, q: Floats, margin_m: Floats) -> Float
     return _search(world, numbers, q, None, margins, least_m, np.arange(len(q)))
 
 
+def is_clear(world: World, numbers: Floats, q: Floats, change: Floats, margin_m: Floats) -> Floats:
+    margins, rows = np.pad(margin_m[:, None], ((0, 0), (0, 2))), np.arange(len(q))
+    found = _search(world, numbers, q, change, margins, np.zeros(len(q)), rows)
+    return np.asarray(found[:, :1] <= 0, np.float64)
+
+
 def contact(
     world: World,
     numbers: Floats,

@@ -116,6 +116,9 @@ class NumpyArrays:
     def nearest(self, world: World, *arrays: Array) -> Array:
         return tables.in_numpy(contacts.nearest, world, *arrays).astype(self._dtype)
 
+    def is_clear(self, world: World, *arrays: Array) -> Array:
+        return tables.in_numpy(contacts.is_clear, world, *arrays)[0] > 0
+
     def contact(self, world: World, *arrays: Array) -> Array:
         return tables.in_numpy(contacts.contact, world, *arrays).astype(self._dtype)
 

@@ -288,6 +288,9 @@ class TorchArrays:
     def nearest(self, world: World, *arrays: Tensor) -> Tensor:
         return tables.in_torch(contacts.nearest, world, *arrays)
 
+    def is_clear(self, world: World, *arrays: Tensor) -> Tensor:
+        return tables.in_torch(contacts.is_clear, world, *arrays)[0] > 0
+
     def contact(self, world: World, *arrays: Tensor) -> Tensor:
         return tables.in_torch(contacts.contact, world, *arrays)
 

@@ -115,6 +115,11 @@ class Arrays(Protocol):
     def nearest(self, world: Any, numbers: Array, q: Array, margin_m: Array) -> Array:
         """The ``Contact`` of the nearest pair, whose depth is minus their distance."""
 
+    def is_clear(
+        self, world: Any, numbers: Array, q: Array, change: Array, margin_m: Array
+    ) -> Array:
+        """A flag: whether ``contact`` would find no depth. It need not find the worst pair."""
+
     def contact(
         self,
         world: Any,

@@ -193,6 +193,9 @@ class Tracer:
     def nearest(self, world: Any, numbers: Array, *arrays: Array) -> Array:
         return _objects(self.graph.query("nearest", flatten(arrays), Contact.SIZE))
 
+    def is_clear(self, world: Any, numbers: Array, *arrays: Array) -> Array:
+        return self.less(0.0, self.graph.query("is_clear", flatten(arrays), 1)[0])
+
     def contact(self, world: Any, numbers: Array, *arrays: Array) -> Array:
         *others, active = arrays
         arguments = flatten([*others, self.where(active, 1.0, 0.0)])

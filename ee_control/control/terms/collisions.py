@@ -332,6 +332,13 @@ class Clearance(Term):
         start = self._start(row, move.target, move.q_locked)
         return dict(zip(("clearance", "nearest"), self._robot(row).nearest(start)))
 
+    def is_clear(self, xp: Arrays, values: Values, q: Array, change: Array) -> Array:
+        """A flag, for the whole line from all ``(K,)`` joints by an ``(N,)`` change."""
+        locked = len(q) - len(change)
+        change = xp.concat([change, xp.constant((0.0,) * locked)]) if locked else change
+        margin_m = xp.flatten(xp.stack([values[MARGIN.name]]))[0]  # A PerEnv may have one column.
+        return xp.is_clear(values[WORLD], values[NUMBERS], q, change, margin_m)
+
     def _robot(self, row: Row) -> Robot:
         return Robot(row.xp, self.bodies, self.arm.joints, self.drives, row.values[WORLD])
 

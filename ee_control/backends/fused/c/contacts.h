@@ -8,6 +8,7 @@
 #define EE_DOT(a, b) ((a)[0] * (b)[0] + (a)[1] * (b)[1] + (a)[2] * (b)[2])
 #define EE_MIN(a, b) ((b) < (a) ? (b) : (a))
 #define EE_MAX(a, b) ((a) < (b) ? (b) : (a))
+#define EE_ANY_PAIR 2 /* As `moves`: the first pair that blocks ends the search. */
 #define EE_ALL_LANES -1
 #define EE_OF(x, lane) (lane == EE_ALL_LANES ? (x) : EE_REAL(EE_AT(x, lane)))
 #define EE_STEP_SIZE (EE_STEP_FRAME + 12)
@@ -596,6 +597,7 @@ EE_OUTLINED int ee_search_leaves(
     if (found.depth != found.depth) EE_AT(out[EE_CONTACT_DEPTH], lane) = EE_NO_DISTANCE_M;
     if (!(found.depth > worst)) return 1;
     if (is_hull && !is_at_vertex) return 0;
+    if (moves == EE_ANY_PAIR) return EE_AT(out[EE_CONTACT_DEPTH], lane) = EE_NO_DISTANCE_M, 1;
     /* A pair that is excused from the margin counts as the nearest only when it touches. */
     if (moves || margin >= EE_AT(motion->margin, lane) || found.depth > 0)
         ee_report(world, pair, &shapes, &found, lane, out);
@@ -661,14 +663,29 @@ EE_OUTLINED void ee_search(
     const ee_world *world, const ee_motion *motion, real least, flag active, int moves, real *out
 ) {
     const scalar *group = ee_record(world, world->table[EE_HEADER_GROUPS]);
-    const int times = 1 + moves;
+    const int times = moves ? 2 : 1;
     EE_EACH(i, EE_CONTACT_SIZE) out[i] = EE_REAL(i == EE_CONTACT_CONTROL);
     out[EE_CONTACT_DEPTH] = least;
     EE_ROLLED for (int groups = (int)world->table[EE_HEADER_GROUP_COUNT]; groups > 0; --groups, group += EE_GROUP_SIZE) {
+        active = active & ee_less(out[EE_CONTACT_DEPTH], EE_REAL(EE_NO_DISTANCE_M));
+        if (!ee_any(active)) return;
         ee_pair pair;
         ee_frame frames[2];
         ee_read_part(world, group[EE_GROUP_FIRST], &pair.first);
         frames[0] = frames[1] = ee_inverse(&pair.first.in_body);
+        if (!pair.first.record[EE_PART_BODY]) { /* Most far obstacles are beyond the robot's reach. */
+            const real need = moves ? motion->margin + world->table[EE_HEADER_REACH] * (motion->added + motion->braking) : EE_REAL(0);
+            const real reach = need + world->table[EE_HEADER_REACH] + pair.first.radius - out[EE_CONTACT_DEPTH];
+            real square = EE_REAL(0);
+            EE_EACH(i, 3) {
+                const real base = frames[0].m[i][3], scale = pair.first.scale[i];
+                const real below = ee_bound(world, &pair.first, EE_TREE_LOWER + i) * scale - base;
+                const real above = base - ee_bound(world, &pair.first, EE_TREE_UPPER + i) * scale;
+                const real beyond = ee_maximum(ee_maximum(below, above), EE_REAL(0));
+                square += beyond * beyond;
+            }
+            if (!ee_any(active & pair.first.is_present & ee_not(ee_less(reach, ee_sqrt(square))))) continue;
+        }
         const scalar *record = ee_record(world, group[EE_GROUP_PAIRS]);
         EE_ROLLED for (int pairs = (int)group[EE_GROUP_PAIR_COUNT]; pairs > 0; --pairs, record += EE_PAIR_SIZE) {
             EE_EACH(k, 2) if (k < times)
@@ -771,6 +788,15 @@ EE_INLINE void ee_query_nearest(const ee_world *world, flag in_use, const real *
     EE_EACH(i, EE_JOINTS) motion->q[i] = in[i], motion->change[i] = EE_REAL(0);
     motion->margin = in[EE_JOINTS], motion->added = motion->braking = EE_REAL(0);
     ee_search(world, motion, EE_REAL(-EE_NO_DISTANCE_M), in_use, 0, out);
+}
+
+EE_INLINE void ee_query_is_clear(const ee_world *world, flag in_use, const real *in, real *out) {
+    real found[EE_CONTACT_SIZE];
+    EE_MOTION(motion)
+    EE_EACH(i, EE_JOINTS) motion->q[i] = in[i], motion->change[i] = in[EE_JOINTS + i];
+    motion->margin = in[2 * EE_JOINTS], motion->added = motion->braking = EE_REAL(0);
+    ee_search(world, motion, EE_REAL(0), in_use, EE_ANY_PAIR, found);
+    out[0] = ee_where(ee_less_equal(found[EE_CONTACT_DEPTH], EE_REAL(0)), EE_REAL(1), EE_REAL(0));
 }
 
 EE_INLINE void ee_query_contact(const ee_world *world, flag in_use, const real *in, real *out) {
