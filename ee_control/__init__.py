@@ -13,7 +13,8 @@ from ee_control.ik import solve_ik
 from ee_control.impedance import ImpedanceController
 from ee_control.jerk_limiter import JerkLimiter
 from ee_control.kinematics import Kinematics
-from ee_control.planning import Plan, plan_motion
+from ee_control.planning import plan_motion
+from ee_control.planning.planner import Plan
 from ee_control.program.per_env import PerEnv
 from ee_control.robot.chain import Chain
 from ee_control.set_points import SetPointStream

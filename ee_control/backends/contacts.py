@@ -51,10 +51,9 @@ def has_bad_numbers(world: World, numbers: Floats) -> Floats:
     return np.asarray(~is_good[:, None], np.float64)
 
 
-def nearest(world: World, numbers: Floats, q: Floats, margin_m: Floats) -> Floats:
+def nearest(world: World, numbers: Floats, q: Floats, margin_m: Floats, most_m: Floats) -> Floats:
     margins = np.pad(margin_m[:, None], ((0, 0), (0, 2)))
-    least_m = np.full(len(q), -sweep.NO_DISTANCE_M)
-    return _search(world, numbers, q, None, margins, least_m, np.arange(len(q)))
+    return _search(world, numbers, q, None, margins, -most_m, np.arange(len(q)))
 
 
 def is_clear(world: World, numbers: Floats, q: Floats, change: Floats, margin_m: Floats) -> Floats:
@@ -124,6 +123,10 @@ class _Items(NamedTuple):
     second: _Parts
     margins_m: Floats
     """``(P, 3)``: the pair's margin, that with its allowance, and its braking distance."""
+
+    @property
+    def radii_m(self) -> Floats:
+        return self.first.radii_m + self.second.radii_m
 
 
 def _some(items: Any, chosen: Any) -> Any:
@@ -221,6 +224,9 @@ class _Search:
             in_body[some, :3], scales[some] = placements(
                 np, table, offsets[some], lambda at, count: self._read(rows[some], at, count)
             )
+        if (some := some & (records[:, Part.BODY] > 0)).any():
+            tips = self._at(records[some, Part.FRAME].astype(int), 12).reshape(-1, 3, 4)
+            in_body[some, :3] = tips @ in_body[some]
         if is_simulated.any():
             own, link = (
                 self._simulated(rows[is_simulated], records[is_simulated, x])
@@ -277,7 +283,8 @@ class _Search:
                 own[..., 3] + origin + slide * z,
             )
             frames[some] = np.stack(columns, axis=-1)
-        return np.asarray(frames @ items.second.in_body[:, None])
+        scales = np.pad(items.second.scales, ((0, 0), (0, 1)), constant_values=1)
+        return np.asarray(frames @ (items.second.in_body * scales[:, None])[:, None])
 
     def _derivative(self, items: _Items, order: int) -> Floats:
         angle, bound = np.zeros((2, len(items.rows)))
@@ -288,14 +295,19 @@ class _Search:
             angle[some] += (1 - slides) * moves
         offsets_m = np.linalg.norm(items.second.in_body[:, :3, 3], axis=1)
         return np.asarray(
-            bound + (self._table[items.second.trees + Tree.REACH] + offsets_m) * angle**order
+            bound
+            + (
+                self._table[items.second.trees + Tree.REACH] * items.second.scales.max(axis=1)
+                + offsets_m
+            )
+            * angle**order
         )
 
     def _box_gaps_m(self, items: _Items, swept: Floats, some: Any, nodes: Any) -> Floats:
         boxes = self._at(items.first.trees[some] + Tree.NODES + 6 * (nodes - 1), 6)
         lower, upper = boxes.reshape(-1, 2, 3).swapaxes(0, 1) * items.first.scales[some]
         gaps_m = np.maximum(swept[some, :3] - upper, lower - swept[some, 3:]).max(axis=1)
-        return np.where(boxes[:, 0] <= boxes[:, 3], gaps_m - items.first.radii_m[some], np.inf)
+        return np.where(boxes[:, 0] <= boxes[:, 3], gaps_m - items.radii_m[some], np.inf)
 
     def _near_leaves(self, items: _Items, swept: Floats) -> tuple[Any, Any]:
         """The items and the nodes of the first parts' leaves that may matter."""
@@ -357,7 +369,7 @@ class _Search:
         """Take plane after plane, as ``sweep.py`` says. Round -1 is for the triangles' own."""
         table, count, scales = self._table, len(firsts), items.first.scales[:, None]
         own, others = self._vertices(firsts) * scales, self._vertices(seconds)
-        radii_m = table[firsts + Leaf.RADIUS] + table[seconds + Leaf.RADIUS] + items.first.radii_m
+        radii_m = table[firsts + Leaf.RADIUS] + table[seconds + Leaf.RADIUS] + items.radii_m
         is_plane, is_triangle = table[firsts] == 0, table[firsts] == 3
         remainders_m = sweep.REMAINDER * self._derivative(items, 5)
         times, spans, has_advanced = np.zeros(count), np.ones(count), np.ones(count, bool)
@@ -474,7 +486,9 @@ class _Search:
             own.first.in_body[:, :3, :3], normals[:, None]
         )
         deepest = vertices[1][best, found[best, -1].astype(int)]
-        out[:, Contact.VERTEX : Contact.FIRSTS] = _moved(own.second.in_body, deepest)
+        out[:, Contact.VERTEX : Contact.FIRSTS] = _moved(
+            own.second.in_body, deepest * own.second.scales
+        )
         out[:, Contact.SIZE :] = np.column_stack(
             [own.first.offsets, normals, corners[0].reshape(-1, 9)]
         )

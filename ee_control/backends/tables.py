@@ -82,7 +82,8 @@ def in_torch(query: Callable[..., Any], world: World, numbers: Tensor, *others: 
     # The first part is placed again. Any other gets no gradient, and so stands in for itself.
     table, parts = found.new_tensor(world.table), found[Contact.SIZE].long()
     kinds = table[parts + Part.KIND]
-    is_placed = (parts > 0) & (kinds != int(Kind.FIXED)) & (kinds != int(Kind.SIMULATED))
+    is_obstacle = (parts > 0) & (table[parts + Part.BODY] == 0)
+    is_placed = is_obstacle & (kinds != int(Kind.FIXED)) & (kinds != int(Kind.SIMULATED))
     own = torch.where(is_placed, numbers, 1.0).T
 
     def read(references: Tensor, count: int) -> Tensor:

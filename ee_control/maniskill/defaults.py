@@ -51,7 +51,10 @@ def configure(backend: str = "auto", **settings: Any) -> None:
     if set(in_scene(checked["obstacles"])) - {STATIC}:
         live["obstacles"] = "holds an actor"
     for name, what in live.items():
-        setting, value = ("obstacles", "[...]") if "obstacles" in name else (name, "PerEnv(...)")
+        setting, value = (
+            name.partition("[")[0],
+            "[...]" if "[" in name or name == "obstacles" else "PerEnv(...)",
+        )
         raise InputError(
             f"The setting {name} {what}, but this function stores constants for environments "
             "that do not exist yet. Make the environment, and then use "

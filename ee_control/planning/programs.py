@@ -7,17 +7,20 @@ from typing import Any
 
 import numpy as np
 
-from ee_control.control.problem import Arm, JointMove, plain_problem
+from ee_control.control.problem import Arm, plain_problem
 from ee_control.control.term import Spec, Stage, Terms, build
-from ee_control.control.terms.collisions import Clearance
+from ee_control.control.terms.collisions import MARGIN, NUMBERS, WORLD
 from ee_control.mechanics.kinematics import Model, joints_field, sample_joints
-from ee_control.program.arrays import Arrays
+from ee_control.program.arrays import Arrays, joined
 from ee_control.program.fields import Field, Numbers, RowFunction, Values
+from ee_control.program.tables import Contact
+
+_PLACE = ("clearance", "margin", "lower", "upper", "invalid")
 
 
 @dataclass(frozen=True)
 class PlaceProgram:
-    """From joints to their clearance, the margin, and the limits that the settings leave."""
+    """From joints to their clearance up to the margin, that margin, and the joints' limits."""
 
     arm: Arm
     terms: Terms
@@ -37,21 +40,21 @@ class PlaceProgram:
         return (Field("clearance"), Field("margin"), *limits, Field("invalid", kind="flag"))
 
     @property
-    def _collisions(self) -> Clearance | None:
-        return next((x for x in self.terms.each if isinstance(x, Clearance)), None)
+    def _has_world(self) -> bool:
+        return any(field.name == WORLD for field in self.terms.fields)
 
     def build(self, xp: Arrays, model_class: type[Model]) -> RowFunction:
-        models, joints = model_class.of_each_tip(xp, self.arm.chain), self.arm.joints
+        models, plain = model_class.of_each_tip(xp, self.arm.chain), plain_problem(xp, self.arm)
 
         def place(values: Values) -> Values:
-            row, problem = self.terms.set_up(xp, plain_problem(xp, self.arm), models, values)
-            q, q_locked = values["q"][:joints], values["q"][joints:]
-            found = {"clearance": xp.constant(np.inf), "margin": xp.constant(0.0)}
-            if self._collisions:
-                found.update(self._collisions.diagnostics(row, JointMove(q, q, q, q_locked, None)))
-                found["margin"] = row.values["collision_margin"]
-            found["lower"], found["upper"] = problem.inner_limits
-            return {**found, "invalid": row.is_invalid(xp.flags(False))}
+            row, problem = self.terms.set_up(xp, plain, models, values)
+            clearance_m = margin_m = row.values.get(MARGIN.name, xp.constant(0.0))
+            if self._has_world:
+                found = xp.nearest(values[WORLD], values[NUMBERS], values["q"], margin_m, margin_m)
+                clearance_m = -found[Contact.DEPTH]
+            lower, upper = problem.inner_limits
+            invalid = row.is_invalid(xp.flags(False))
+            return dict(zip(_PLACE, (clearance_m, margin_m, lower, upper, invalid)))
 
         return place
 
@@ -74,9 +77,14 @@ class EdgeProgram(PlaceProgram):
         return (Field("is_clear", kind="flag"),)
 
     def build(self, xp: Arrays, model_class: type[Model]) -> RowFunction:
+        locked = len(self.arm.chain.joint_names) - self.arm.joints
+
         def edge(values: Values) -> Values:
-            term = self._collisions
-            clear = term.is_clear(xp, values, values["q"], values["change"]) if term else None
-            return {"is_clear": xp.flags(True) if clear is None else clear}
+            if not self._has_world:
+                return {"is_clear": xp.flags(True)}
+            change = joined(xp, [values["change"], *[xp.constant((0.0,) * locked)] * (locked > 0)])
+            margin_m = xp.flatten(xp.stack([values[MARGIN.name]]))[0]  # A PerEnv may have a column.
+            arguments = values[WORLD], values[NUMBERS], values["q"], change, margin_m
+            return {"is_clear": xp.is_clear(*arguments)}
 
         return edge

@@ -20,8 +20,8 @@ IsClear = Callable[[Tensor, Tensor, Tensor], Tensor]
 _MOST_SAMPLES = 20_000
 _FIRST_SAMPLES, _GROWTH, _MOST_SAMPLES_AT_ONCE = 2, 1.15, 256
 # Short reaches get out of a shelf, and long ones cross free space. Radians, or metres.
-_SHORTEST_REACH, _LONGEST_REACH = 0.2, 1.6
-_RUN = 1.0
+_SHORTEST_REACH, _LONGEST_REACH = 0.4, 1.2
+_RUN = 0.7
 _MOST_DISTANCES = 2**22  # At once, which bounds the memory.
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ee_control.planning.search import IsClear, lengths
 
-_PULLS_BEFORE, _PULLS_AFTER = 4, 6
+_PULLS_BEFORE, _PULLS_AFTER = 2, 2
 
 
 def shortened(is_clear: IsClear, rows: Tensor, ways: Tensor, seed: int) -> Tensor:

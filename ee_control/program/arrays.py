@@ -112,8 +112,10 @@ class Arrays(Protocol):
     def has_bad_numbers(self, world: Any, numbers: Array) -> Array:
         """A flag: whether one of the row's obstacles has a number that is not valid."""
 
-    def nearest(self, world: Any, numbers: Array, q: Array, margin_m: Array) -> Array:
-        """The ``Contact`` of the nearest pair, whose depth is minus their distance."""
+    def nearest(
+        self, world: Any, numbers: Array, q: Array, margin_m: Array, most_m: Array
+    ) -> Array:
+        """The ``Contact`` of the nearest pair within ``most_m``, with minus its distance."""
 
     def is_clear(
         self, world: Any, numbers: Array, q: Array, change: Array, margin_m: Array

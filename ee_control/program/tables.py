@@ -63,9 +63,9 @@ base, which is 0. All but that, ``WHEN``, ``KIND`` and ``FRAME`` are references.
 ``Z``, and grown by ``RADIUS``. With a negative ``NAME``, each leaf has its own."""
 
 Kind = enum.IntEnum("Kind", "FIXED POSED PLANE SEGMENT SIMULATED", start=0)
-"""How a part lies in its body's frame. ``TURN`` is a quaternion, a normal, or a segment's end. A
-simulated one lies at ``FRAME``, times the inverse of the pose ``TURN``, times that of ``POSITION``.
-Each of those is one number: a row of ``World.poses``, or a reference to the environment's own."""
+"""How a part lies in its body, within ``FRAME`` unless that is the base. ``TURN`` is a quaternion,
+a normal, or a segment's end. A simulated part has the pose ``POSITION`` as seen from the pose
+``TURN``, and each is one number: a row of ``World.poses``, or a reference to the environment's."""
 
 
 class Tree(enum.IntEnum):

@@ -53,6 +53,21 @@ def test_each_shape_is_where_coal_has_it_whether_constant_or_per_env(panda, back
     assert np.abs(constant_m - per_env_m).max() < 1e-5
 
 
+@pytest.mark.parametrize("shape", SHAPES[2:6], ids=lambda x: type(x).__name__)
+def test_a_tool_is_the_same_whether_constant_or_per_env(panda, backend, shape):
+    q, delta = robots.anywhere(panda, 60), 0.3 * robots.full_size_deltas(60)
+    constant, per_env = (
+        Controller(panda, backend, tool_shapes=[x], **TABLE) for x in (shape, in_rows(shape, 60))
+    )
+    gaps_m = [clearances(x, panda, q) for x in (constant, per_env)]
+    is_clear = gaps_m[0] > MARGIN_M
+    assert (gaps_m[0] - gaps_m[1])[is_clear].abs().max() < 1e-5
+    assert (gaps_m[0] < clearances(Controller(panda, backend, **TABLE), panda, q)).sum() > 10
+    assert (
+        (constant.step(q, delta) - per_env.step(q, delta)).abs().amax(1)[is_clear] < 2e-3
+    ).float().mean() > 0.9
+
+
 def test_other_geometry_compiles_nothing(panda, monkeypatch):
     sources, real = set(), cpu.launcher
     monkeypatch.setattr(cpu, "launcher", lambda source: sources.add(source) or real(source))

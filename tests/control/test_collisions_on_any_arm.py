@@ -44,6 +44,14 @@ def load(name):
     return chain, MeshChecker(path, chain, collision_model(chain).link_pairs)
 
 
+def clutter_beside(chain, checker):
+    """Without any obstacle that the arm stands in."""
+    own, q = slice(len(checker.moving_links)), robots.anywhere(chain, 9)
+    return [
+        x for x in clutter(chain) if max(checker.distances(row, [x])[own].min() for row in q) > 0.01
+    ]
+
+
 def margins_m(chain, checker, obstacles):
     """For each of the checker's distances. Links that cannot be so far apart must not touch."""
     own = [MARGIN_M * (x.most_m >= MARGIN_M) for x in collision_model(chain).pairs]
@@ -53,12 +61,7 @@ def margins_m(chain, checker, obstacles):
 @pytest.mark.parametrize("name", EACH)
 def test_the_shapes_are_tight_and_no_way_comes_too_near(name):
     chain, checker = load(name)
-    obstacles, q = clutter(chain), robots.anywhere(chain, 4000)
-    # Not one that the arm stands in.
-    own = slice(len(checker.moving_links))
-    obstacles = [
-        x for x in obstacles if max(checker.distances(row, [x])[own].min() for row in q[:9]) > 0.01
-    ]
+    obstacles, q = clutter_beside(chain, checker), robots.anywhere(chain, 4000)
     around = Controller(chain, "fused", obstacles=obstacles)
     count = len(checker.moving_links) * len(obstacles)
     real_m = np.array([checker.distances(row, obstacles)[:count].min() for row in q[:150]])

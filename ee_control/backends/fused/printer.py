@@ -286,8 +286,8 @@ def print_parking(statements: Sequence[Statement], results: Sequence[Symbol], mo
             yield f"    EE_PARKED({slot}) = {name_of(x.args[0] if x in changing else x)};"
         yield "    {"
         for x in (*fixed, *variables):
-            if (slot := slots.get(x if x in fixed or x in changing else x.args[0])) is not None:
-                yield f"    volatile real &{name_of(x)} = EE_PARKED({slot});"
+            if (own := x if x in fixed or x in changing else x.args[0]) in slots:
+                yield f"    volatile real &{name_of(x)} = EE_PARKED({slots[own]});"
             elif x not in fixed:
                 yield from indented(declarations([x]))
         yield from indented(printer.passes(loop))

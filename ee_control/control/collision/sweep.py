@@ -114,7 +114,8 @@ class Robot:
     def nearest(self, start: Start) -> tuple[Array, Array]:
         """Metres between the nearest pair, and its ``(2,)`` names."""
         xp = self.xp
-        found = Contact.of(xp, xp.nearest(self._world, start.numbers, start.q, start.margin_m))
+        arguments = start.numbers, start.q, start.margin_m, xp.constant(NO_DISTANCE_M)
+        found = Contact.of(xp, xp.nearest(self._world, *arguments))
         frames = self._tree.sampled_frames(self._tree.positions(start.q)[None])
         first, second = (xp.pick(frames, body)[0] for body in found.bodies)
         distance_m = xp.with_gradient_of(self._plane(found, first, second)[1], -found.depth)

@@ -57,7 +57,7 @@ class Part(NamedTuple):
     switch: Any = 0.0
     when: int = 0
     frame: Any = ()
-    """For a simulated part, the 12 numbers of a ``(3, 4)`` pose."""
+    """For one that is simulated or held, the 12 numbers of a ``(3, 4)`` pose."""
 
 
 class Second(NamedTuple):

@@ -27,7 +27,7 @@ from ee_control.mechanics.rotations import SHORTEST
 from ee_control.program.per_env import PerEnv
 from ee_control.program.tables import Gathered, Kind, World
 from ee_control.robot.bodies import BASE, ancestors
-from ee_control.robot.collision.model import CollisionModel
+from ee_control.robot.collision.model import TOOL, CollisionModel
 from ee_control.robot.collision.pairs import drivers_between
 from ee_control.robot.tree import Shape
 
@@ -77,12 +77,17 @@ def world_of(
     model: CollisionModel,
     joints: int,
     obstacles: tuple[Any, ...],
+    tools: tuple[tuple[Any, ...], ...],
     self_collision: bool,
     allowed: tuple[tuple[str, str], ...],
     scene: Scene = NO_SCENE,
 ) -> tuple[World, Gathered]:
-    """With the pairs that one of the chain's first ``joints`` can move."""
+    """With the pairs that one of the chain's first ``joints`` can move.
+
+    ``tools`` has each tip's ``tool_shapes``. The model has those without a ``PerEnv`` already.
+    """
     world = _World(model, joints, allowed, scene)
+    world.add_held(tools)
     world.add_obstacles(obstacles)
     if self_collision:
         world.add_own_pairs()
@@ -117,21 +122,26 @@ class _World:
             )
             for x in model.links
         ]
-        self.held = [
-            (x, tip, self._simulated(x, tip))
-            for x in scene.objects
-            for tip in range(len(model.tips) if x.holder else 0)
-        ]
+        self.held: list[tuple[frozenset[str], int, Second]] = []
         self._moving = [
             ({link.name}, second)
             for link, second in zip(model.links, self._links)
             if self._can_move(BASE, link.body)
         ]
-        # A held object has no margin, or it could not be put down.
-        self._moving += [
-            (set(x.names), Second(part, self._reach_of_tip(tip), most_m=-math.inf))
-            for x, tip, part in self.held
-        ]
+
+    def add_held(self, tools: Sequence[Sequence[Any]]) -> None:
+        for tip, (body, pose) in enumerate(self._model.tips):
+            reach_m = float(np.linalg.norm(pose[:3, 3]))
+            for x in (x for x in self._scene.objects if x.holder):
+                self.held.append((x.names, tip, Second(self._simulated(x, tip), reach_m)))
+                # It has no margin from obstacles, or it could not be put down.
+                self._moving.append((set(x.names), self.held[-1][2]._replace(most_m=-math.inf)))
+            for index, shape in enumerate(tools[tip] if tools else ()):
+                if shape.per_env_fields():
+                    part = self._placed(shape, TOOL, f"tool_shapes[{tip}][{index}]")
+                    part = part._replace(body=body, frame=tuple(pose[:3].flat))
+                    self.held.append((frozenset([TOOL]), tip, Second(part, reach_m)))
+                    self._moving.append(({TOOL}, self.held[-1][2]))
 
     def add_obstacles(self, obstacles: Sequence[Any]) -> None:
         """Those that stand still share one tree, so that far ones cost next to nothing."""
@@ -142,7 +152,7 @@ class _World:
                 continue
             name = f"obstacles[{index}]"
             if isinstance(shape, shapes.Plane) or shape.per_env_fields():
-                moving.append((frozenset([name]), self._placed(shape, name)))
+                moving.append((frozenset([name]), self._placed(shape, name, name)))
             else:
                 leaves = shapes.leaves_of(shape)._replace(name=self._named(name))
                 still.setdefault(self._meeting({name}), []).append(leaves)
@@ -171,15 +181,13 @@ class _World:
             # Links that are always close have too few joints between them for the drives to stray.
             second = Second(*self._links[b][:2], least_m, most_m, most_m == math.inf)
             groups.setdefault(self._links[a].part, []).append(second)
-        for held, tip, part in self.held:
+        for held_names, tip, held in self.held:
             for link, own in zip(links, self._links):
                 if self._model.meets_what_is_held(link, tip) and self._meets(
-                    held.names, {link.name}
+                    held_names, {link.name}
                 ):
-                    pair = sorted(
-                        [own, Second(part, self._reach_of_tip(tip))], key=lambda x: x.part.body
-                    )
-                    groups.setdefault(pair[0].part, []).append(pair[1])
+                    earlier, later = sorted([own, held], key=lambda x: x.part.body)
+                    groups.setdefault(earlier.part, []).append(later)
         for first, seconds in groups.items():
             self.table.group(first, seconds)
 
@@ -196,9 +204,6 @@ class _World:
         self.names.append(name)
         return len(self.names) - 1
 
-    def _reach_of_tip(self, tip: int) -> float:
-        return float(np.linalg.norm(self._model.tips[tip][1][:3, 3]))
-
     def _simulated(self, x: Simulated, tip: int = -1) -> Part:
         """As an obstacle, or as held by a tip."""
         body, frame = self._model.tips[tip] if tip >= 0 else (BASE, np.eye(4))
@@ -206,9 +211,11 @@ class _World:
         part = Part(x.tree, x.name, body, Kind.SIMULATED, *poses, frame=tuple(frame[:3].flat))
         return part._replace(switch=x.holder, when=tip + 1) if x.holder else part
 
-    def _placed(self, shape: Any, name: str) -> Part:
+    def _placed(self, shape: Any, name: str, place_in_setting: str) -> Part:
         """A unit shape, which the kernel scales and places in each environment."""
-        own = {key: self._value(f"{name}.{key}", key, x) for key, x in vars(shape).items()}
+        own = {
+            key: self._value(f"{place_in_setting}.{key}", key, x) for key, x in vars(shape).items()
+        }
         kind = Kind.POSED
         pose = own.get("position"), own.get("quaternion", (1.0, 0.0, 0.0, 0.0))
         scale: Any = (1.0, 1.0, 1.0)

@@ -100,9 +100,11 @@ def _read_tool_shapes(value: Any) -> tuple[Any, ...] | None:
 
 def _read_tool_shape(value: Any) -> Shape:
     shape = _read_shape(value)
-    if isinstance(shape, Plane) or shape.per_env_fields():
+    if isinstance(shape, Plane):
         raise InputError(f"The setting tool_shapes must be {TOOL_SHAPES.wanted}, not {shape!r}.")
-    return shape
+    if any(x.tensor.requires_grad for x in shape.per_env_fields().values()):
+        raise InputError("The setting tool_shapes passes no gradient. Detach its PerEnv's tensor.")
+    return replace(shape, faces=None) if isinstance(shape, Mesh) else shape
 
 
 def _read_pairs(value: Any) -> tuple[tuple[str, str], ...] | None:
@@ -134,16 +136,18 @@ def as_json(obstacle: Shape | NamedActor) -> dict[str, Any]:
     return {**kind, **{name: x for name, x in own if x is not None}}
 
 
-class _Obstacles(Param):
+class _Shapes(Param):
     def per_envs_in(self, value: Any) -> dict[str, PerEnv]:
-        return {
-            f"obstacles[{index}].{name}": field
-            for index, shape in enumerate(listed(value))
-            for name, field in (shape.per_env_fields() if isinstance(shape, Shape) else {}).items()
-        }
+        def within(name: str, x: Any) -> dict[str, PerEnv]:
+            if isinstance(x, Shape):
+                return {f"{name}.{field}": own for field, own in x.per_env_fields().items()}
+            each = enumerate(x if isinstance(x, tuple) else ())
+            return {k: own for i, item in each for k, own in within(f"{name}[{i}]", item).items()}
+
+        return within(self.name, value)
 
 
-OBSTACLES = _Obstacles(
+OBSTACLES = _Shapes(
     "obstacles",
     "What the robot's links keep clear of, in the base frame.",
     Use.IK,
@@ -162,11 +166,12 @@ MARGIN = Numeric(
     example=0.01,
     valid=NOT_NEGATIVE,
 )
-TOOL_SHAPES = Param(
+TOOL_SHAPES = _Shapes(
     "tool_shapes",
-    "What the hand holds, in the tip's frame. It keeps clear as a link called 'tool'.",
+    "What the hand holds, in the tip's frame. It keeps clear as a link called 'tool', and a "
+    "mesh counts as its hull.",
     Use.IK,
-    wanted="a list of constant shapes other than Plane, or one such list for each tip",
+    wanted="a list of shapes other than Plane, or one such list for each tip",
     reader=_read_tool_shapes,
 )
 ALLOWED = Param(
@@ -214,8 +219,8 @@ class _Reading:
         return isinstance(other, _Reading) and other._file is self._file
 
 
-def model_for(chain: Chain, settings: Settings, robot: Any) -> CollisionModel:
-    """``robot`` is hashable, and has a ``description``, or None for that of the chain's file."""
+def _tools_of(chain: Chain, settings: Settings) -> Any:
+    """Each tip's shapes, or nothing."""
     tools, tips = settings[TOOL_SHAPES.name] or (), chain.tips
     if tools and isinstance(tools[0], Shape):
         tools = (tools,) * len(tips)
@@ -224,6 +229,14 @@ def model_for(chain: Chain, settings: Settings, robot: Any) -> CollisionModel:
             f"The setting tool_shapes has {len(tools)} lists, but must have one for each of "
             f"{', '.join(tips)}."
         )
+    return tools
+
+
+def model_for(chain: Chain, settings: Settings, robot: Any) -> CollisionModel:
+    """``robot`` is hashable, and has a ``description``, or None for that of the chain's file."""
+    tools = tuple(
+        tuple(x for x in own if not x.per_env_fields()) for own in _tools_of(chain, settings)
+    )
     locked = tuple(sorted((settings[LOCKED_JOINTS.name] or {}).items()))
     model = _model(chain, robot, locked, settings[SELF_COLLISION.name], tools)
     if not model.links:
@@ -236,9 +249,7 @@ def model_for(chain: Chain, settings: Settings, robot: Any) -> CollisionModel:
 def _model(chain: Chain, robot: Any, locked: Any, with_pairs: bool, tools: Any) -> CollisionModel:
     if not tools:
         return collision_model(chain, robot.description, dict(locked), with_pairs)
-    # A mesh in the hand counts as its hull.
-    hulls = ([replace(x, faces=None) if isinstance(x, Mesh) else x for x in own] for own in tools)
-    shapes = [[tree.Shape(x.vertices[0], x.radius_m) for x in map(leaves_of, own)] for own in hulls]
+    shapes = [[tree.Shape(x.vertices[0], x.radius_m) for x in map(leaves_of, own)] for own in tools]
     return with_tools(_model(chain, robot, locked, with_pairs, ()), chain, shapes, with_pairs)
 
 
@@ -281,7 +292,7 @@ def _probe_world(bodies: tuple[Body, ...], joints: int) -> World:
     links = [Link("", body, (tree.Shape(core, 0.04),)) for body, core in enumerate(cores, start=-1)]
     model = CollisionModel(bodies, tuple(links), (), (Pair(0, len(bodies)),))
     obstacles = Plane((0, 0, -0.1), (0.1, 0.2, 1)), Sphere(PerEnv(torch.zeros(1, 3)), 0.1)
-    return world_of.__wrapped__(model, joints, obstacles, True, ())[0]
+    return world_of.__wrapped__(model, joints, obstacles, (), True, ())[0]
 
 
 WORLD, NUMBERS = "world", "numbers of obstacles"
@@ -290,7 +301,15 @@ WORLD, NUMBERS = "world", "numbers of obstacles"
 def world_for(spec: Spec) -> tuple[World, Gathered]:
     assert spec.collision_model is not None
     obstacles, allowed = listed(spec[OBSTACLES.name]), spec[ALLOWED.name] or ()
-    own = spec.collision_model, spec.arm.joints, obstacles, spec[SELF_COLLISION.name], allowed
+    tools = _tools_of(spec.arm.chain, spec.settings)
+    own = (
+        spec.collision_model,
+        spec.arm.joints,
+        obstacles,
+        tools,
+        spec[SELF_COLLISION.name],
+        allowed,
+    )
     return world_of(*own, spec["scene"] or NO_SCENE)
 
 
@@ -331,13 +350,6 @@ class Clearance(Term):
     def diagnostics(self, row: Row, move: JointMove) -> Values:
         start = self._start(row, move.target, move.q_locked)
         return dict(zip(("clearance", "nearest"), self._robot(row).nearest(start)))
-
-    def is_clear(self, xp: Arrays, values: Values, q: Array, change: Array) -> Array:
-        """A flag, for the whole line from all ``(K,)`` joints by an ``(N,)`` change."""
-        locked = len(q) - len(change)
-        change = xp.concat([change, xp.constant((0.0,) * locked)]) if locked else change
-        margin_m = xp.flatten(xp.stack([values[MARGIN.name]]))[0]  # A PerEnv may have one column.
-        return xp.is_clear(values[WORLD], values[NUMBERS], q, change, margin_m)
 
     def _robot(self, row: Row) -> Robot:
         return Robot(row.xp, self.bodies, self.arm.joints, self.drives, row.values[WORLD])

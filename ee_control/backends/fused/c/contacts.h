@@ -140,6 +140,17 @@ EE_OUTLINED void ee_place_part(const ee_world *world, ee_part *part) {
         if (kind == EE_KIND_SEGMENT) part->scale[2] = length;
     }
     part->in_body = ee_posed(pose);
+    if (!record[EE_PART_BODY]) return;
+    const ee_frame tip = ee_constant_frame(ee_record(world, record[EE_PART_FRAME]));
+    part->in_body = ee_times(&tip, &part->in_body);
+}
+
+/* From the second part's own vertices, which are not scaled, through the frame of its body. */
+EE_INLINE ee_frame ee_from_vertices(const ee_frame *body, const ee_part *part, int lane) {
+    ee_frame own;
+    EE_EACH(i, 3) EE_EACH(j, 4) own.m[i][j] = EE_OF(part->in_body.m[i][j], lane);
+    EE_EACH(i, 3) EE_EACH(j, 3) own.m[i][j] *= EE_OF(part->scale[j], lane);
+    return ee_times(body, &own);
 }
 
 EE_INLINE void ee_read_part(const ee_world *world, scalar offset, ee_part *part) {
@@ -335,9 +346,10 @@ EE_INLINE void ee_reduce_simplex(ee_corner *simplex, int *count, ee_corner apex,
     simplex[0] = apex, simplex[1] = second, simplex[2] = third;
 }
 
-/* GJK, from the plane's normal, until it has found a gap of `enough`. robot/collision/gjk.py says how
+/* GJK, from the plane's normal, until it has found a gap of `enough` that is at least this
+   share of the distance. robot/collision/gjk.py says how
    it treats shapes that overlap. */
-EE_OUTLINED void ee_separate(ee_shapes *shapes, ee_plane *plane, scalar enough) {
+EE_OUTLINED void ee_separate(ee_shapes *shapes, ee_plane *plane, scalar enough, scalar share) {
     scalar pushed[3] = {0, 0, 0};
     EE_ROLLED for (int pushes = 0; pushes <= EE_GJK_PUSHES; ++pushes) {
         ee_corner simplex[3];
@@ -352,7 +364,7 @@ EE_OUTLINED void ee_separate(ee_shapes *shapes, ee_plane *plane, scalar enough) 
                 EE_EACH(i, 3) plane->normal[i] = n[i], plane->vertices[i] = corner.vertices;
                 plane->gap = gap;
             }
-            if (!shapes->first[EE_LEAF_COUNT] || (!pushes && !(gap <= enough))) {
+            if (!shapes->first[EE_LEAF_COUNT] || (!pushes && !(gap <= enough) && !(share > 0 && gap < share * length))) {
                 plane->most = gap;
                 return;
             }
@@ -405,7 +417,7 @@ EE_INLINE void ee_face_normal(const scalar *leaf, const scalar *point, scalar *n
 typedef struct {
     ee_part first, second;
     const scalar *path;
-    real margin, wide_margin, braking, remainder;
+    real radii, margin, wide_margin, braking, remainder;
     ee_frame samples; /* What `ee_samples` gives for the whole motion of one lane, if that is known. */
     int has_samples;
 } ee_pair;
@@ -474,9 +486,7 @@ EE_INLINE ee_frame ee_samples(
     EE_EACH(i, 3) EE_EACH(j, 4) in_body.m[i][j] = EE_OF(pair->first.in_body.m[i][j], lane);
     frame = ee_inverse(&in_body);
     ee_walk(&frame, pair->path, motion, time + span * times, lane);
-    if (!EE_RARELY(pair->second.is_placed)) return frame;
-    EE_EACH(i, 3) EE_EACH(j, 4) in_body.m[i][j] = EE_OF(pair->second.in_body.m[i][j], lane);
-    return ee_times(&frame, &in_body);
+    return EE_RARELY(pair->second.is_placed) ? ee_from_vertices(&frame, &pair->second, lane) : frame;
 }
 
 /* Reports two leaves if they are worse than what `out` has. `box` is around the first. If the second
@@ -486,7 +496,7 @@ EE_OUTLINED int ee_search_leaves(
     const scalar *box, const scalar *second, int is_hull, int moves, int lane, real *out
 ) {
     const scalar worst = EE_AT(out[EE_CONTACT_DEPTH], lane), margin = EE_AT(pair->margin, lane);
-    const scalar radii = first[EE_LEAF_RADIUS] + second[EE_LEAF_RADIUS] + EE_AT(pair->first.radius, lane);
+    const scalar radii = first[EE_LEAF_RADIUS] + second[EE_LEAF_RADIUS] + EE_AT(pair->radii, lane);
     const scalar to_controls[4][4] = EE_TO_CONTROL_VALUES;
     ee_shapes shapes;
     ee_plane plane;
@@ -519,7 +529,10 @@ EE_OUTLINED int ee_search_leaves(
                     if (is_face) ee_face_normal(first, point, plane.normal);
                     else ee_guess_normal(lower, upper, point, plane.normal);
                 }
-                ee_separate(&shapes, &plane, is_face ? -EE_INFINITY : moves ? EE_INFINITY : radii - worst);
+                /* Only a pair that may be reported needs its nearest points. */
+                const int is_rough = moves == EE_ANY_PAIR && !planes;
+                const scalar enough = !moves ? radii - worst : is_rough ? radii + margin : EE_INFINITY;
+                ee_separate(&shapes, &plane, is_face ? -EE_INFINITY : enough, is_rough * (scalar)0.7);
                 EE_EACH(k, 3) is_at_vertex &= !((plane.vertices[0] ^ plane.vertices[k]) & 0x7fff);
                 is_at_vertex &= plane.is_nearest || is_face || !first[EE_LEAF_COUNT];
                 if (!moves) break;
@@ -620,7 +633,7 @@ EE_INLINE void ee_search_trees(
     const scalar *leaves = second + EE_TREE_NODES + 6 * (2 * (int)second[EE_TREE_WIDTH] - 1);
     EE_ROLLED for (int node = 1; node;) {
         const scalar *box = first + EE_TREE_NODES + 6 * (node - 1);
-        const real enough = ee_enough(pair, out[EE_CONTACT_DEPTH], moves) + pair->first.radius;
+        const real enough = ee_enough(pair, out[EE_CONTACT_DEPTH], moves) + pair->radii;
         int is_near = box[0] <= box[3];
         EE_EACH(i, 3) {
             const scalar scale = EE_AT(pair->first.scale[i], lane);
@@ -696,6 +709,7 @@ EE_OUTLINED void ee_search(
             is_near = is_near & ee_less_equal(EE_REAL(record[EE_PAIR_LEAST]), pair.margin);
             if (!ee_any(is_near)) continue;
             ee_read_part(world, record[EE_PAIR_SECOND], &pair.second);
+            pair.radii = pair.first.radius + pair.second.radius;
             pair.path = ee_record(world, record[EE_PAIR_PATH]);
             pair.wide_margin = pair.margin + record[EE_PAIR_LEVER] * motion->added;
             pair.braking = record[EE_PAIR_LEVER] * motion->braking;
@@ -703,15 +717,16 @@ EE_OUTLINED void ee_search(
             /* No point strays further than `sag` from the line between its two ends. */
             real origin[3], lower[3], upper[3], own[2][3], ends[2][2][3];
             EE_EACH(i, 3) origin[i] = pair.second.in_body.m[i][3];
-            real reach = ee_bound(world, &pair.second, EE_TREE_REACH);
+            const real *scale = pair.second.scale, size = ee_maximum(ee_maximum(scale[0], scale[1]), scale[2]);
+            real reach = size * ee_bound(world, &pair.second, EE_TREE_REACH);
             if (EE_RARELY(pair.second.is_placed)) reach += ee_sqrt(EE_DOT(origin, origin));
             const real sag = moves ? ee_derivative(pair.path, motion, reach, 2) / 8 : EE_REAL(0);
-            const real enough = ee_enough(&pair, out[EE_CONTACT_DEPTH], moves) + pair.first.radius;
-            const real radius = ee_bound(world, &pair.second, EE_TREE_RADIUS) + sag;
+            const real enough = ee_enough(&pair, out[EE_CONTACT_DEPTH], moves) + pair.radii;
+            const real radius = size * ee_bound(world, &pair.second, EE_TREE_RADIUS) + sag;
             ee_frame placed[2];
             EE_EACH(k, 2) if (k < times) {
                 placed[k] = frames[k];
-                if (EE_RARELY(pair.second.is_placed)) placed[k] = ee_times(frames + k, &pair.second.in_body);
+                if (EE_RARELY(pair.second.is_placed)) placed[k] = ee_from_vertices(frames + k, &pair.second, EE_ALL_LANES);
             }
             EE_EACH(e, 2) {
                 real end[3];
@@ -787,7 +802,7 @@ EE_INLINE void ee_query_nearest(const ee_world *world, flag in_use, const real *
     EE_MOTION(motion)
     EE_EACH(i, EE_JOINTS) motion->q[i] = in[i], motion->change[i] = EE_REAL(0);
     motion->margin = in[EE_JOINTS], motion->added = motion->braking = EE_REAL(0);
-    ee_search(world, motion, EE_REAL(-EE_NO_DISTANCE_M), in_use, 0, out);
+    ee_search(world, motion, -in[EE_JOINTS + 1], in_use, 0, out);
 }
 
 EE_INLINE void ee_query_is_clear(const ee_world *world, flag in_use, const real *in, real *out) {
