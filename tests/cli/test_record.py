@@ -6,8 +6,10 @@ import signal
 import subprocess
 import sys
 
+import gymnasium as gym
 import numpy as np
 import pytest
+from mani_skill.trajectory import replay_trajectory
 from mani_skill.trajectory.dataset import ManiSkillTrajectoryDataset
 
 import ee_control.maniskill as plugin
@@ -24,8 +26,8 @@ from tests.support.sim import needs_release
 
 pytestmark = sampled
 
-# The manual's success rates come from 64, which take a minute more.
-BATCH = int(os.environ.get("EE_CONTROL_TEST_EPISODES", 16))
+# The manual's success rates come from 64, which take four minutes.
+BATCH = int(os.environ.get("EE_CONTROL_TEST_EPISODES", 2))
 needs_batches = needs_release("3.0.0b20", "a seed for each environment")
 
 
@@ -66,14 +68,15 @@ def column(path, name):
 
 @slow
 @needs_batches
-@pytest.mark.parametrize(
-    ("task", "share"), [("PickCube-v1", 0.95), ("StackCube-v1", 0.9), ("PegInsertionSide-v1", 0.75)]
-)
-def test_a_batch_succeeds_and_so_does_its_replay(in_batches, tmp_path, task, share):
+@pytest.mark.parametrize("task", POLICIES)
+def test_a_batch_succeeds_and_so_does_its_replay(in_batches, tmp_path, task):
+    if task not in gym.registry:
+        pytest.skip("this release does not have the task")
     path = recorded(tmp_path / "demos.h5", task, f"--episodes {BATCH}")
     assert description(path)["env_info"]["env_kwargs"]["num_envs"] == BATCH
     assert column(path, "episode_seed") == list(range(BATCH))
-    assert np.mean(column(path, "success")) >= share
+    assert np.mean(column(path, "success")) >= 0.95
+    print(task, sum(column(path, "success")), np.median(column(path, "elapsed_steps")))
     if release.is_before("3.0.0b21"):
         return  # Its replay_trajectory cannot take any batch's recording to the CPU.
     # By actions, in another environment than it was recorded in. A failure would not be saved.
@@ -83,6 +86,95 @@ def test_a_batch_succeeds_and_so_does_its_replay(in_batches, tmp_path, task, sha
         np.testing.assert_allclose(
             arrays(again, "traj_1/env_states")[name][0], states[0], atol=1e-4
         )
+
+
+@needs_batches
+def test_an_episode_has_none_of_the_steps_in_which_it_waited(in_batches, tmp_path, monkeypatch):
+    def policy(env):
+        """Down and up again, by 2 cm in the first environment and by 12 cm in the second."""
+        goal = env.unwrapped.agent.tcp.pose.raw_pose.clone()
+        for sign in (-1, 1):
+            goal[:, 2] += sign * goal.new_tensor([0.02, 0.12])
+            taken.append(plugin.move_to_pose(env, goal, gripper=1.0, max_linear_speed=0.08).steps)
+
+    taken = []
+    monkeypatch.setitem(POLICIES, "PickCube-v1", policy)
+    path = recorded(tmp_path / "demos.h5", options="--episodes 2")
+    assert_whole(path)
+    short, long = column(path, "elapsed_steps")
+    assert short <= 28 and sum(taken) - 2 <= long <= sum(taken) and long > 60
+    assert not arrays(path)["truncated"].any()  # The time limit is 50 steps.
+    assert arrays(path, "traj_1")["truncated"].tolist() == [x >= 49 for x in range(long)]
+    if not release.is_before("3.0.0b21"):
+        again = replay(path, "--sim-backend", "cpu", "--allow-failure", "--obs-mode", "state")
+        for name in ("traj_0", "traj_1"):
+            hand_m, replayed_m = (arrays(x, name)["obs"][1:, 19:22] for x in (path, again))
+            np.testing.assert_allclose(replayed_m, hand_m, atol=3e-4)
+
+
+@slow
+def test_a_file_replays_with_cameras(tmp_path, short_episodes):
+    """In a process of its own: lavapipe crashes once another test has loaded Triton 2.0's LLVM."""
+    path = recorded(tmp_path / "demos.h5", options="--episodes 1")
+    if isinstance(description(path)["episodes"][0]["episode_seed"], list):
+        pytest.skip("this release's replay_trajectory refuses the seeds that it records")
+    tool = [sys.executable, "-m", "ee_control", "run", "-m", replay_trajectory.__name__]
+    options = ["--traj-path", path, "--obs-mode", "rgbd", "--save-traj", "--allow-failure"]
+    done = subprocess.run([*tool, *options], capture_output=True, text=True)
+    if plugin.allow_missing_vulkan():
+        assert done.returncode and "'rgbd' need a Vulkan driver" in done.stderr
+        return
+    assert done.returncode == 0, done.stderr
+    (saved,) = set(tmp_path.glob("*.h5")) - {path}
+    images = arrays(saved)["obs/sensor_data/base_camera/rgb"]
+    assert images.shape == (2, 128, 128, 3) and images.std() > 10
+
+
+USERS_FILE = """
+from __future__ import annotations
+from dataclasses import dataclass
+from steps_beside_it import STEPS
+
+@dataclass
+class Idle:
+    steps: int
+
+    def __call__(self, env):
+        for _ in range(self.steps):
+            env.step(0 * env.action_space.sample())
+
+POLICIES = {"PushCube-v1": Idle(STEPS)}
+"""
+
+
+def test_the_policies_may_be_in_a_file(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    (tmp_path / "steps_beside_it.py").write_text("STEPS = 3")
+    (script := tmp_path / "json.py").write_text(USERS_FILE)  # Named as a loaded module is.
+    path = recorded(tmp_path / "demos.h5", "PushCube-v1", f"--episodes 1 --policies {script}")
+    assert column(path, "elapsed_steps") == [3]
+
+
+@pytest.mark.parametrize(
+    ("source", "text", "words"),
+    [
+        ("absent.py", "", "there is no file 'absent.py'"),
+        ("folder/mine", "", "is neither"),
+        ("absent", "", "No module named 'absent'"),
+        ("mine.py", "", "'mine.py' has none"),
+        ("mine.py", "POLICIES = [print]", "from tasks to functions"),
+        ("mine.py", "POLICIES = {'Mine-v1': 3}", "has {'Mine-v1': 3}"),
+        ("mine.py", "POLICIES = {'Mine-v2': print}", "'Mine-v2'"),
+        ("mine.py", "POLICIES = {'Mine-v1': print}", "registers such a task"),
+    ],
+)
+def test_bad_policies_are_refused(tmp_path, capsys, monkeypatch, source, text, words):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "mine.py").write_text(text)
+    assert main(["record", "Mine-v1", "demos.h5", "--policies", source]) == 1
+    assert words in capsys.readouterr().err
+    assert not list(tmp_path.glob("demos*"))
 
 
 @needs_batches

@@ -12,9 +12,9 @@ from typing import Any
 
 import numpy as np
 
-# In metres and radians. A waiting scene stays within the first, as a loaded hand sways a little.
-# The two sides of a cut agree within the second, which is what a replay by actions is then off by.
-_SWAY, _SAME = 2e-3, 1e-4
+# In metres and radians. Cutting larger steps than the first would make a replay by actions miss a
+# tight hole. At an episode's end nothing follows, so the sway of a loaded hand can go too.
+_STILL, _SWAY = 1e-4, 2e-3
 _BODY_WIDTH, _POSE_WIDTH = 13, 7  # A body's state is its pose, and then its velocities.
 
 
@@ -31,18 +31,15 @@ def cut_out(episode: dict[str, Any]) -> dict[str, Any]:
 
 
 def _steps_that_count(episode: dict[str, Any]) -> Any:
-    """A cut goes from a scene to the last like it, or to the end, with only swaying between."""
+    """Their indices, of which the first is always one."""
     flags = [episode[name] for name in ("success", "fail") if name in episode]
     outcomes = [np.append(False, flag)[:, None] for flag in flags]
     scenes = np.concatenate([*_positions(episode["env_states"]), *outcomes], axis=1)
-    steps = [0]
-    while True:
-        now = steps[-1] + 1
-        apart = np.abs(scenes[now:] - scenes[now]).max(axis=1)
-        (moved,) = np.nonzero(~(apart <= _SWAY))
-        if not len(moved) or now == len(scenes) - 1:
-            return np.array(steps)
-        steps.append(now + np.flatnonzero(apart[: moved[0]] <= _SAME).max(initial=0))
+    moves = ~(np.abs(np.diff(scenes, axis=0)).max(axis=1) <= _STILL)
+    counts = moves | np.append(True, moves[:-1])  # With the step in which it comes to rest.
+    is_unlike_the_end = ~(np.abs(scenes - scenes[-1]).max(axis=1) <= _SWAY)
+    counts[np.flatnonzero(is_unlike_the_end).max(initial=-1) + 2 :] = False
+    return np.flatnonzero(counts)
 
 
 def _positions(states: dict[str, Any]) -> Iterator[Any]:
