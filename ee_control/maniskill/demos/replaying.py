@@ -25,7 +25,7 @@ def make_env(*args: Any, **kwargs: Any) -> Any:
                     "this machine has none. Mesa's lavapipe is one that needs no GPU."
                 )
             kwargs["render_backend"] = "gpu"  # Without one, ManiSkill falls back on the CPU.
-    env = gymnasium.make(*args, **kwargs)
+    env: Any = gymnasium.make(*args, **kwargs)
     if type(task := env.unwrapped).__name__ == "PlugChargerEnv":
         task.set_state_dict = partial(_set_state_and_goal, task.set_state_dict, task)
     return env

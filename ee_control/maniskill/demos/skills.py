@@ -117,7 +117,8 @@ def nearest_yaw(env: Any, yaw: Tensor, period: float) -> Tensor:
     """
     wrist = env.unwrapped.agent.robot.get_qpos()[:, _WRIST_JOINT]
     now = yaw_of(hand(env)) + wrist - wrist.clamp(-_EASY_WRIST_RAD, _EASY_WRIST_RAD)
-    return now + wrapped(yaw - now, period)
+    nearest: Tensor = now + wrapped(yaw - now, period)
+    return nearest
 
 
 def wrapped(angle: Tensor, period: float) -> Tensor:
