@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from typing import Any, NamedTuple
 
@@ -132,7 +133,7 @@ class ArmState:
         elif target_pose is not None:
             raise InputError("This mode has no virtual target, so target_pose must be None.")
 
-    def _converted(self, name: str, values: Any) -> Tensor:
+    def as_numbers(self, name: str, values: Any) -> Tensor:
         try:
             return torch.as_tensor(values, dtype=DTYPE, device=self.adapter.placement.device)
         except (TypeError, ValueError, RuntimeError) as problem:
@@ -140,12 +141,12 @@ class ArmState:
 
     def checked(self, name: str, values: Any, width: int, meaning: str) -> Tensor:
         argument, placement = Argument(name, (width,), meaning), self.adapter.placement
-        accepted: Tensor = placement.accept(self._converted(name, values), argument)
+        accepted: Tensor = placement.accept(self.as_numbers(name, values), argument)
         return accepted
 
     def checked_pose(self, name: str, pose: Any, frame: str = "base") -> Tensor:
         """Several tips' poses have an axis for them in a ``Pose``, and none in a state dict."""
-        given = self._converted(name, getattr(pose, "raw_pose", pose))
+        given = self.as_numbers(name, getattr(pose, "raw_pose", pose))
         meaning = f"a position, then a wxyz quaternion, in the {frame} frame"
         if self.tips > 1:
             names = ", ".join(self.adapter.arm.chain.tips)
@@ -185,6 +186,12 @@ class ArmState:
         locked = self._q[..., self.free :].expand(*joint_targets.shape[:-1], -1)
         q = torch.cat([joint_targets, locked], -1)
         return self._per_tip(self._controller.kinematics.run(q)["pose"])
+
+    def at(self, joints: Tensor) -> ArmState:
+        """The arm with its ``(num_envs, N)`` joints there instead."""
+        other = copy.copy(self)
+        other.start, other._q = joints, torch.cat([joints, self._q[..., self.free :]], dim=-1)
+        return other
 
     def forget_target(self) -> None:
         """Move the virtual target, if there is one, back to the hand, and unlatch the goal."""

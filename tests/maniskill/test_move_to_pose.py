@@ -69,7 +69,7 @@ def off_line_m(watched, goal):
     return np.linalg.norm(np.cross(path, direction), axis=-1).max()
 
 
-@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("mode", [*MODES, "pd_joint_pos", "pd_joint_delta_pos"])
 def test_each_hand_goes_straight_to_its_goal_within_the_speed_limits(make, mode):
     env = Watched(make(mode))
     start, goal = hand(env), moved(hand(env))
@@ -77,7 +77,9 @@ def test_each_hand_goes_straight_to_its_goal_within_the_speed_limits(make, mode)
     assert result.arrived.all() and not result.blocked.any() and not result.was_reset.any()
     assert result.steps == len(env.poses) - 1 and result.last_step is env.last_step
     assert apart(hand(env), goal)[0].max() <= 0.002
-    assert apart(hand(env), goal if mode.endswith("pose") else start)[1].max() <= 0.02
+    assert (
+        apart(hand(env), start if "ee" in mode and mode.endswith("pos") else goal)[1].max() <= 0.02
+    )
     assert off_line_m(env, goal) < 0.002
     linear, angular = env.top_speeds()
     assert 0.15 < linear <= 0.2 and angular <= 0.6
@@ -253,12 +255,13 @@ def test_bad_arguments_are_refused_before_any_step(make_many):
     with_nan, without_turn = here.clone(), here.clone()
     with_nan[2, 0], without_turn[1, 3:] = math.nan, 0.0
     for arguments, words in [
-        ({"goal": here[:, :3]}, "wxyz quaternion, in the world frame"),
+        ({"goal": here[:, :4]}, "wxyz quaternion, in the world frame"),
         ({"goal": here[:2]}, "one for each of the 3 environments"),
         ({"goal": "cube"}, "goal must be a tensor or an array"),
         ({"goal": with_nan}, "must be finite.*environment 2"),
         ({"goal": without_turn}, "not zero.*environment 1"),
         ({"frame": "root"}, "Valid choices: 'world', 'base'"),
+        ({"path": "around"}, "Valid choices: 'straight', 'planned'"),
         ({"gripper": [1.0, 1.0]}, r"\(3,\) or \(3, 1\)"),
         ({"gripper": math.nan}, "NaN"),
         ({"max_linear_speed": 0}, "max_linear_speed must be a positive"),
@@ -273,9 +276,9 @@ def test_bad_arguments_are_refused_before_any_step(make_many):
     assert not env.elapsed_steps.any()
 
 
-def test_a_joint_mode_is_refused_with_the_modes_that_work(make_one):
-    env = make_one("pd_joint_pos")
-    with pytest.raises(InputError, match=r"in 'pd_joint_pos'.*'pd_ee_delta_pose'"):
+def test_a_velocity_mode_is_refused_with_the_modes_that_work(make_one):
+    env = make_one("pd_joint_vel")
+    with pytest.raises(InputError, match=r"in 'pd_joint_vel'.*'pd_joint_pos'.*'pd_ee_delta_pose'"):
         move_to_pose(env, hand(env))
 
 

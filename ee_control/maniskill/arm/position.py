@@ -108,11 +108,26 @@ class PositionArm(ArmAdapter):
 
     def _use_robots(self, robots: Robots) -> None:
         self._what_was_read: Any = None  # After an error, they are read again.
-        self._use_arm(Arm(self.settings.now.chain_for(robots.chains[0]), len(self.part.joints)))
-        self._robots, device = robots, self.placement.device
-        self._of_robots = scene.differences_between(robots, self.arm, device)
-        self._of_robots.update(MimicTargets.given_for(self.arm, robots.mimics))
-        self._what_was_read = self._what_to_read()
+        arm, self.of_robots = self._arm_of(robots)
+        self._use_arm(arm)
+        self._robots, self._what_was_read = robots, self._what_to_read()
+
+    def _arm_of(self, robots: Robots) -> tuple[Arm, dict[str, Any]]:
+        """With what a ``Spec`` is given about it."""
+        arm = Arm(self.settings.now.chain_for(robots.chains[0]), len(self.part.joints))
+        given = scene.differences_between(robots, arm, self.placement.device)
+        return arm, {**given, **MimicTargets.given_for(arm, robots.mimics)}
+
+    def with_other_joints(self) -> tuple[Arm, dict[str, Any], Described, Tensor]:
+        """The arm as collision avoidance reads it, whether or not that is on: also what a ``Spec``
+        is given, the robot's shapes, and the ``(num_envs, K)`` joints."""
+        robot, now = self.part.articulation, self.settings.now
+        robots = controlled_robots(robot, self.config_as_built, now["tips"])
+        described = Described(robot, robots)
+        arm, given = self._arm_of(described.with_other_joints(robots, now["locked_joints"] or ()))
+        active = [joint.name for joint in robot.active_joints]
+        q = robot.get_qpos()[:, [active.index(name) for name in arm.chain.joint_names]]
+        return arm, given, described, q
 
     def _see_finished_scene(self) -> None:
         """Before the first step. The task may have changed the robot, and built its actors."""
@@ -167,7 +182,7 @@ class PositionArm(ArmAdapter):
         self.route = self._router.choose()
         live.check_solver(part.config)
 
-        preset, given = self._preset(), dict(self._of_robots)
+        preset, given = self._preset(), dict(self.of_robots)
         given["control_period"] = settings["control_period"] or 1 / part.control_freq
         given[SUBSTEP_PERIOD.name] = 1 / (part.control_freq * part._sim_steps)
         given["solver_type"] = live.solver_type

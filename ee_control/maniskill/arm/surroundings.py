@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -119,6 +120,12 @@ class Surroundings:
                 self._read, self._from_entities = NO_SCENE, []
             self._read_for = wanted
         return self._read
+
+    def snapshot(self, settings: Settings) -> Scene:
+        """The scene as it is now, under other settings. What the arm reads stays as it is."""
+        twin = copy.copy(self)
+        twin._read_for = None
+        return twin.read(settings)
 
     def _known(self) -> dict[str, Any]:
         scene, known = self._scene, dict[str, Any]()

@@ -10,8 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ee_control.backends.base import Outputs
 from ee_control.errors import InputError
 from ee_control.maniskill.arm import routes
+from ee_control.maniskill.arm.gripper import action_to_hold, action_to_set
 from ee_control.maniskill.conversions import ArmAction, ArmState
 from ee_control.maniskill.simulator.drives import drive_gains
 
@@ -53,9 +55,48 @@ def action_to_follow(env: Any, next_pose: Any) -> ArmAction:
 
 def joints_toward(arm: ArmState, goal: Tensor) -> Tensor:
     """The ``(..., N)`` joints for ``(..., T, 7)`` poses, or as far as one action goes that way."""
+    return step_toward(arm, goal)["q_target"]
+
+
+def step_toward(arm: ArmState, goal: Tensor) -> Outputs:
+    """All outputs of that step."""
     from_hand = copy.copy(arm)
     from_hand.forget_target()
-    return from_hand.step(from_hand.aimed_at(goal).action, unscaled=True)["q_target"]
+    return from_hand.step(from_hand.aimed_at(goal).action, unscaled=True)
+
+
+class JointTracker:
+    """``action_to_follow`` for a joint position controller, which may have more joints than the
+    ``arm``. Those keep their targets.
+
+    Attributes:
+        most_per_step: ``(num_envs, N)``: the travel that the action's range allows.
+    """
+
+    def __init__(self, part: Any, arm: ArmState) -> None:
+        names = [joint.name for joint in part.joints]
+        self._part, self.columns = part, [names.index(x) for x in arm.adapter.arm.joint_names]
+        self._lead = steps_of_lead(part, arm.start)[:, self.columns]
+        space = getattr(part, "_original_single_action_space", part.single_action_space)
+        self._low, self._high = (
+            arm.start.new_tensor(x[self.columns]) for x in (space.low, space.high)
+        )
+        self.most_per_step = torch.full_like(self._lead, math.inf)
+        if part.config.use_delta:
+            most = torch.minimum(-self._low, self._high).expand_as(self._lead)
+            self.most_per_step = most if part.config.use_target else most / self._lead
+
+    def action(self, joints: Tensor) -> Tensor:
+        """For the ``(num_envs, N)`` joints of one control step from now."""
+        part, columns, targets = self._part, self.columns, self._part.qpos.clone()
+        change = joints - targets[:, columns]
+        # All slow down alike, or the hand would leave its path.
+        change = change / (change.abs() / self.most_per_step).amax(1, keepdim=True).clamp(min=1.0)
+        targets[:, columns] += change + bounded_overshoot((self._lead - 1) * change)
+        action = action_to_hold(part, targets)
+        own = action_to_set(part, targets)[:, columns]
+        action[:, columns] = own if part._normalize_action else own.clamp(self._low, self._high)
+        return action
 
 
 def bounded_overshoot(overshoot: Tensor) -> Tensor:
