@@ -72,7 +72,7 @@ def moved(pose: Tensor, twist: Tensor) -> Tensor:
     return torch.cat([pose[..., :3] + twist[..., :3], turned], dim=-1)
 
 
-RAMP_S = 0.25  # To reach full speed, and to stop from it.
+_RAMP_S = 0.25  # To reach full speed, and to stop from it.
 # The hand may trail its setpoint by this much more than one step's travel, in metres and radians.
 # The drives need some error to carry a load, and a larger one would press harder on an obstacle.
 SLACK = (5e-3, 3e-2)
@@ -107,7 +107,7 @@ class Line:
         self._most, self._distances = most_per_step, distances
         self._leash = most_per_step + most_per_step.new_tensor(SLACK)
         self._steps_at_full_speed = self._in_units(start, goal, most_per_step).clamp(min=1.0)
-        self._delays = torch.arange(max(1, round(RAMP_S * control_freq)), device=start.device)
+        self._delays = torch.arange(max(1, round(_RAMP_S * control_freq)), device=start.device)
         self._step = 0
         self.is_over = torch.zeros(len(start), dtype=torch.bool, device=start.device)
 

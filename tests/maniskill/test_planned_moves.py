@@ -110,11 +110,11 @@ def check_move(env, goal, holds=False, **arguments):
 
 
 @pytest.mark.parametrize("mode", ["pd_joint_delta_pos", "pd_ee_delta_pose"])
-def test_the_hand_goes_over_a_wall_that_stops_a_straight_move(make_one, mode):
-    env = set_out(make_one, mode, "wall")
+def test_the_hand_goes_over_a_wall_that_stops_a_straight_move(make, mode):
+    env = set_out(make, mode, "wall")
     start = hand(env)
     check_move(env, at(env, SCENES["wall"][3]))
-    assert move_to_pose(env, start).reason == ["contact"]
+    assert move_to_pose(env, start).reason == ["contact"] * env.num_envs
     assert any("wall" in pair for pair in env.collisions())
 
 
@@ -123,6 +123,7 @@ def test_the_hand_goes_over_a_wall_that_stops_a_straight_move(make_one, mode):
 def test_a_cube_is_carried_from_above_a_shelf_to_below_it(make_one, mode):
     env = set_out(make_one, mode, "shelf", holds=True)
     check_move(env, at(env, SCENES["shelf"][3]), holds=True)
+    assert not any("table" in pair for pair in env.touched)
 
 
 @slow
@@ -152,16 +153,16 @@ def test_a_cube_is_taken_off_the_table_and_brought_down_beyond_a_wall(make_one, 
 @slow
 def test_each_row_has_its_own_obstacle_and_one_that_fails_stays_put(make_many):
     env = set_out(make_many, "pd_joint_pos", "open")
-    start, goal = hand(env), at(env, (0.0, 0.3, 0.15))
+    start, goal = hand(env), at(env, (0.0, 0.4, 0.15))
     goal[2, 0] = 1.0
-    centres = torch.tensor([[0.615, 0.15, 0.15], [0.615, 0.3, 0.15], [0, 0, -1]], device=env.device)
+    centres = torch.tensor([[0.615, 0.2, 0.15], [0.615, 0.4, 0.15], [0, 0, -1]], device=env.device)
     arm_of(env).configure(obstacles=["static", Box(PerEnv(centres), (0.05, 0.05, 0.05))])
     watched = Watched(env)
     result = move_to_pose(watched, goal, path="planned")
     assert result.reason == [None, "obstacle: obstacles[1]", "out of reach"]
     assert result.arrived.tolist() == [True, False, False]
     assert apart(hand(env), start)[0, 1:].max() < 1e-3
-    assert abs(watched.positions()[:, 0] - [0.0, 0.15, 0.15]).max(axis=1).min() > 0.05
+    assert abs(watched.positions()[:, 0] - [0.0, 0.2, 0.15]).max(axis=1).min() > 0.05
 
 
 @slow
@@ -208,3 +209,34 @@ def test_a_recording_replays_by_its_actions_alone(make_one, mode, tmp_path):
     for action in recorder._h5_file["traj_0/actions"][:]:
         other.step(action)
     torch.testing.assert_close(other.agent.robot.qpos, env.agent.robot.qpos, atol=1e-4, rtol=0)
+
+
+@slow
+def test_a_hand_that_starts_inside_an_obstacle_stays_put(make_one):
+    env = set_out(make_one, "pd_ee_delta_pose", "open")
+    start = hand(env)
+    arm_of(env).configure(obstacles=[Box((0.615, 0.0, 0.25), (0.2, 0.2, 0.1))])
+    result = move_to_pose(env, at(env, (0.0, 0.4, 0.15)), path="planned")
+    assert result.reason == ["obstacle: obstacles[0]"] and result.steps == 1
+    assert apart(hand(env), start)[0] < 0.01
+
+
+@slow
+@pytest.mark.parametrize("mode", ["pd_joint_pos", "pd_ee_delta_pose"])
+@pytest.mark.parametrize("robot", ["fetch", "panda_stick"])
+def test_other_robots_go_around_a_post(make_one, robot, mode):
+    env = make_one(mode, "Empty-v1", robot_uids=robot)
+    arm, poses = arm_of(env), []
+    qpos = torch.tensor(env.agent.keyframes["rest"].qpos).float()[None, : env.agent.robot.max_dof]
+    for radians in (-0.7, 0.0, 0.7):  # Of the first joint, which would swing it through the post.
+        qpos[0, arm.active_joint_indices[0]] = radians
+        set_qpos(env, qpos)
+        poses.append(arm.ee_pose_at_base.raw_pose.clone())
+    env.agent.controller.reset()
+    goal, post = poses[0], poses[1][0, :3].tolist()
+    arm.configure(obstacles=[Box(post, (0.02, 0.02, 0.02))])
+    watched = Watched(env)
+    assert move_to_pose(watched, goal, frame="base", path="planned").reason == [None]
+    in_world = (arm.root_link.pose * sapien.Pose(post)).p.numpy()
+    assert apart(arm.ee_pose_at_base.raw_pose, goal)[0] <= 0.002
+    assert np.linalg.norm(watched.positions() - in_world, axis=-1).min() > 0.02

@@ -39,10 +39,12 @@ def test_the_result_still_unpacks_as_five(make_one):
 
 
 @pytest.mark.parametrize("mode", ["pd_ee_delta_pose", "pd_joint_pos"])
-@pytest.mark.parametrize(("joint", "turn"), [(6, (0, 0, -2.9)), (5, (0, -2.2, 0))])
-def test_the_joint_at_its_limit_is_named(make_one, mode, joint, turn):
+@pytest.mark.parametrize(
+    ("joint", "x_m", "z_m", "turn"), [(6, 0, 0.15, (0, 0, -2.9)), (5, -0.15, 0.25, (0, -2.2, 0))]
+)
+def test_the_joint_at_its_limit_is_named(make_one, mode, joint, x_m, z_m, turn):
     env = make_one(mode)
-    goal = moved(hand(env), np.array([[-0.15, 0.0, 0.25]]), np.array([turn]))
+    goal = moved(hand(env), np.array([[x_m, 0.0, z_m]]), np.array([turn]))
     result = move_to_pose(env, goal, max_angular_speed=2.0)
     assert result.reason == [f"joint limit: panda_joint{joint + 1}"]
     robot = env.agent.robot

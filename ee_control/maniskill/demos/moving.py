@@ -185,7 +185,8 @@ def move_to_pose(
     half a second without coming nearer; and ``was_reset``. With them come ``steps``, and
     ``last_step``, which is what ``env.step`` last returned. Its attribute ``reason`` lists, for
     each environment, None or why it is blocked. The speed profile is a trapezoid with ramps of
-    0.25 s. An axis of zero weight does not count for ``tolerance``. It waits for a GPU at every
+    0.25 s, or 0.35 s on each line of a planned way.
+    An axis of zero weight does not count for ``tolerance``. It waits for a GPU at every
     step.
 
     Args:

@@ -26,9 +26,12 @@ from ee_control.planning.timing import timed
 # A shortened way grazes its margin, and drives stray. So a way has this much more where it can.
 _ROOM_M = 0.015
 _LIFT_M = 0.035  # Into that room, from a grasp or a place on a surface.
+_LEAST_GAIN_M = 0.002
 _SHORT_MOVE = (0.06, 0.3)  # Metres and radians.
 _SEEDS = 6
+_RAMP_S = 0.35  # Longer than a ``Line``'s, as a swinging arm overshoots its speed more.
 _SAMPLES_PER_LINE = 12
+_PIECES_PER_LINE = 64  # For timing. The hand's speed changes within a piece.
 _MOST_JUMP_RAD = 0.25  # In one step. More is a singularity, at which drives leave the path.
 _MOST_SAMPLE_RAD = 0.6  # Between two samples of a line. More is another branch.
 _RAD_PER_M = 5.0  # The search's reaches are sized for joints.
@@ -107,16 +110,17 @@ class _Search:
         lifted = self._lifted(hand)
         for queries, lift_m in ((self._roomy, 0.0), (self._roomy, _LIFT_M), (self._tight, 0.0)):
             is_wanted = self._lacks
-            for seed in range(_SEEDS):  # Another way may suit the controller, or the approach.
+            for seed in range(_SEEDS):  # Another way may suit the controller.
                 if not is_wanted.any():
                     break
                 plan = self._among_positions if self._only_translates else self._among_joints
                 ways, is_found = plan(queries, lifted, _raised(goal, lift_m), is_wanted, seed)
                 ways = torch.where(is_found[:, None, None], ways, lifted[:, None])
-                end, is_clear = self._straight(ways[:, -1], goal) if lift_m else (ways[:, -1], True)
-                ways = torch.cat([start[:, None], ways, end[:, None]], dim=1)
-                self._take(ways, is_found & is_clear)
-                is_wanted = is_found & is_clear & self._lacks
+                if lift_m:
+                    end, is_clear = self._straight(ways[:, -1], goal)
+                    ways, is_found = torch.cat([ways, end[:, None]], dim=1), is_found & is_clear
+                self._take(torch.cat([start[:, None], ways], dim=1), is_found)
+                is_wanted = is_found & self._lacks
         reasons: list[str | None] = [None] * len(start)
         if self._lacks.any():
             causes = why_unplanned(self._aim, self.free, self._tight, lifted, self._lacks)
@@ -136,7 +140,7 @@ class _Search:
         if not (is_close := here["clearance"] < here["margin"]).any():
             return self._start
         end, is_clear = self._straight(self._start, _raised(hand, _LIFT_M))
-        helps = self._roomy.place(end)["clearance"] > here["clearance"] + _ROOM_M / 2
+        helps = self._roomy.place(end)["clearance"] > here["clearance"] + _LEAST_GAIN_M
         return torch.where((is_close & is_clear & helps)[:, None], end, self._start)
 
     def _among_joints(
@@ -219,7 +223,7 @@ class _Search:
                 return joints, poses.between(self._arm.hand_at(a), self._arm.hand_at(b), share)
             return joints, self._arm.hand_at(joints)
 
-        places = torch.arange(lines * _SAMPLES_PER_LINE + 1, device=rows.device) / _SAMPLES_PER_LINE
+        places = torch.arange(lines * _PIECES_PER_LINE + 1, device=rows.device) / _PIECES_PER_LINE
         joints, hands = along(places[:, None].expand(-1, len(rows)))
         # The steps that each piece takes at the full speed of whatever is slowest.
         costs = (
@@ -230,14 +234,14 @@ class _Search:
             * (joints.diff(dim=0) != 0).any(dim=2).T
         )
         spent = torch.nn.functional.pad(costs.cumsum(dim=1), (1, 0))
-        ramp = max(1.0, poses.RAMP_S * pace.control_freq)
-        corners, one = spent[:, ::_SAMPLES_PER_LINE, None], spent.new_ones(1)
+        ramp = max(1.0, _RAMP_S * pace.control_freq)
+        corners, one = spent[:, ::_PIECES_PER_LINE, None], spent.new_ones(1)
         due, steps = timed(corners, 1.0, one, one / ramp)
         due = due[..., 0].contiguous()
         piece = (torch.searchsorted(spent, due) - 1).clamp(0, costs.shape[1] - 1)
         share = (due - spent.gather(1, piece)) / costs.gather(1, piece)
         share = share.nan_to_num(0.0, 0.0, 0.0).clamp(0.0, 1.0)
-        return (*along(((piece + share) / _SAMPLES_PER_LINE).T), steps)
+        return (*along(((piece + share) / _PIECES_PER_LINE).T), steps)
 
     def _rehearsed(self, hands: Tensor) -> Tensor:
         """The joints that the controller takes, if they keep up with their targets."""

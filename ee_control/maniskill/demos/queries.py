@@ -16,24 +16,39 @@ from ee_control.control.presets import ACCURATE
 from ee_control.control.settings import PRESET, Settings
 from ee_control.control.step import StepProgram
 from ee_control.control.term import Spec
-from ee_control.control.terms.collisions import MARGIN, STATIC, WORLD, model_for
+from ee_control.control.terms.collisions import MARGIN, NUMBERS, STATIC, WORLD, model_for
 from ee_control.control.terms.joint_bounds import JointLimits
 from ee_control.ik import ITERATIONS
 from ee_control.maniskill.arm.position import PositionArm
 from ee_control.maniskill.simulator.buffers import DTYPE
+from ee_control.mechanics.kinematics import Model
 from ee_control.planning.planner import Plan, Planner, _compiled, _Kernel
 from ee_control.planning.programs import EdgeProgram, PlaceProgram
-from ee_control.program.fields import Field
+from ee_control.program.arrays import Arrays
+from ee_control.program.fields import Field, RowFunction, Values
 from ee_control.program.per_env import PerEnv
+from ee_control.program.tables import Contact
 from ee_control.robot.collision.pairs import MOST_MARGIN_M
 
 _NO_LIMIT = 100.0  # Radians or metres.
 
 
-class _NamingProgram(PlaceProgram):
+class _NearestProgram(PlaceProgram):
+    """From joints to the number of the obstacle or link that the robot is nearest to."""
+
     @property
     def outputs(self) -> tuple[Field, ...]:
-        return (*super().outputs, *[Field("nearest", (2,))] * bool(self._collisions))
+        return (Field("name"),)
+
+    def build(self, xp: Arrays, model_class: type[Model]) -> RowFunction:
+        def nearest(values: Values) -> Values:
+            margin_m = xp.flatten(xp.stack([values[MARGIN.name]]))[0]  # A PerEnv may have a column.
+            found = xp.nearest(
+                values[WORLD], values[NUMBERS], values["q"], margin_m, xp.constant(1.0)
+            )
+            return {"name": found[Contact.NAMES]}
+
+        return nearest
 
 
 class Queries:
@@ -104,13 +119,15 @@ class Queries:
         return self._edge(rows, self._whole(rows, starts), ends - starts)["is_clear"]
 
     def place(self, joints: Tensor) -> Outputs:
-        """The ``clearance`` and the ``margin``, and the limits ``lower`` and ``upper``."""
+        """The ``margin``, the ``clearance`` up to that, and the limits ``lower`` and ``upper``."""
         return self._place(self.rows, self._whole(self.rows, joints))
 
     def nearest(self, joints: Tensor) -> list[str]:
         """The name of the obstacle or link that is nearest to the robot."""
-        names = self._terms[1][WORLD].names
-        return [names[int(x)] for x in self.place(joints)["nearest"][:, 0].nan_to_num().tolist()]
+        place, values = self._terms
+        kernel = self._kernel(_NearestProgram(place.arm, place.terms), values)
+        numbers = kernel(self.rows, self._whole(self.rows, joints))["name"].tolist()
+        return [values[WORLD].names[int(x)] for x in numbers]
 
     @property
     def _widest_margin_m(self) -> float:
@@ -126,7 +143,7 @@ class Queries:
 
     @cached_property
     def _terms(self) -> tuple[Any, dict[str, Any]]:
-        return _NamingProgram.of(self._spec)
+        return PlaceProgram.of(self._spec)
 
     @cached_property
     def _place(self) -> _Kernel:
