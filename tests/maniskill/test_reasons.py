@@ -24,6 +24,7 @@ def test_each_environment_has_its_own_reason(make_many):
     assert result.reason == ["out of reach", None, "contact"]
 
 
+@slow
 def test_a_stretched_arm_that_could_still_turn_is_out_of_reach(make_one):
     env = make_one()
     goal = moved(hand(env), np.array([[0.0, 0.0, 0.25]]), np.array([[0.0, 1.6, 0.0]]))
