@@ -12,7 +12,7 @@ from benchmarks.contenders import Contender, Entry, mink_collisions, ours
 from benchmarks.levels import Level, Suite, Verdict
 from benchmarks.meshes import MeshChecker
 from benchmarks.reference import as_array, landed, split_pose
-from ee_control import Controller, Plane
+from ee_control import Box, Controller, Plane
 from ee_control.robot.collision.model import collision_model
 
 PLAIN, AVOIDING = "fused, plain", "fused, table and self-collision"
@@ -37,8 +37,13 @@ def _job(robot, rows, device, workload):
     return nullcontext(workloads.Commands(*(x[index].to(device) for x in tensors), name))
 
 
-def _avoiding(robot, device):
-    controller = ours.controller("fused", "accurate", robot, device, **_SETTINGS)
+def _avoiding(robot, device, far_boxes=0):
+    random = np.random.default_rng(0)
+    places = random.normal(size=(far_boxes, 3))
+    places *= random.uniform(1.6, 3, (far_boxes, 1)) / np.linalg.norm(places, axis=1, keepdims=True)
+    obstacles = [*_SETTINGS["obstacles"], *(Box(x, (0.05, 0.05, 0.05)) for x in places)]
+    settings = {**_SETTINGS, "obstacles": obstacles}
+    controller = ours.controller("fused", "accurate", robot, device, **settings)
     return lambda commands: Entry(partial(controller.step, commands.q, commands.delta))
 
 
@@ -53,7 +58,7 @@ def _judge(contender, robot, commands, targets):
     problem = ""
     if not np.median(sum(misses) / sum(before)) < 0.5:
         problem = "Its targets do not halve the distance to the goal."
-    if contender.name == AVOIDING and intrudes.any():
+    if contender.name.startswith(AVOIDING) and intrudes.any():
         problem = f"{intrudes.sum()} rows come up to {depths.max():.2g} m too near."
     return Verdict(
         1e3 * float(np.median(misses[0])),
@@ -68,6 +73,12 @@ def contenders(device):
     return [
         Contender(PLAIN, "ours", partial(ours.step, "fused", "accurate")),
         Contender(AVOIDING, "ours", _avoiding),
+        *(
+            Contender(
+                f"{AVOIDING}, {count:,} far boxes", "ours", partial(_avoiding, far_boxes=count)
+            )
+            for count in (10, 1000)
+        ),
         Contender("mink", "peer", partial(mink_collisions.step, _link_pairs, _MARGIN_M)),
     ]
 

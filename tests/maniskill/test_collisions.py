@@ -105,7 +105,7 @@ def held_downward_actions(seed, rate_hz, seconds=3):
 def test_a_fast_control_rate_leaves_room_to_brake(make_one, rate_hz):
     plugin.configure(obstacles="static")
     env, peaks = make_one("pd_ee_target_delta_pose", sim_config={"control_freq": rate_hz}), []
-    for seed in range(2 * SEEDS):
+    for seed in range(max(SEEDS, 8)):
         env.reset(seed=seed)
         peaks.append(peak_force(env, held_downward_actions(seed, rate_hz), "table"))
     assert max(peaks) < 10

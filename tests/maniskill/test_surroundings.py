@@ -4,6 +4,7 @@ import pytest
 import sapien
 import torch
 import trimesh
+from mani_skill.utils.registration import REGISTERED_ENVS
 from mani_skill.utils.structs import Pose
 
 import ee_control.maniskill as plugin
@@ -17,6 +18,7 @@ pytestmark = [
     sampled(make="many on cpu"),
     needs_release("3.0.0b22", "the scenes that these tests place their actors in"),
 ]
+MARGIN_M, NEED_A_RENDERER = 0.005, ("PushT", "SO100GraspCube")
 CLOSED_AND_DOWN = torch.tensor([0, 0, -0.5, 0, 0, 0, -1])
 
 
@@ -205,3 +207,23 @@ def test_self_collision_does_not_move_the_stick(make_one):
             env.step(torch.tensor([0, 0, 0, 0, 0.8, 0]))
         ends.append(env.agent.tcp.pose.p)
     assert (ends[0] - ends[1]).norm() < 1e-3
+
+
+def tasks_without_a_download():
+    """Those of the tabletop, as the others have no end-effector mode or fetch their scene late."""
+    own = (name for name, x in REGISTERED_ENVS.items() if not getattr(x, "asset_download_ids", 1))
+    folders = ("tabletop", "drawing", "fmb", "empty", "so100")
+    names = [x for x in own if any(word in REGISTERED_ENVS[x].cls.__module__ for word in folders)]
+    return [x for x in names if x not in ("PickCubeWidowXAI-v1", "DrawSVG-v1")]  # These need more.
+
+
+@slow
+@pytest.mark.parametrize("task", tasks_without_a_download())
+def test_the_static_scene_of_every_bundled_task_can_be_avoided(make_one, task):
+    if plugin.allow_missing_vulkan() and task.startswith(NEED_A_RENDERER):
+        pytest.skip("this task needs a Vulkan driver")
+    plugin.configure("torch", obstacles="static")
+    env = make_one(task=task)
+    env.step(env.action_space.sample())
+    for agent in getattr(env.agent, "agents", [env.agent]):
+        assert MARGIN_M < agent.controller.controllers["arm"].diagnostics.clearance < 1
