@@ -17,10 +17,12 @@ nav:
       - maniskill.md
       - settings.md
       - collisions.md
+      - planning.md
       - compliance.md
       - robots.md
       - demonstrations.md
       - kinematics.md
+      - policies.md
       - real_robot.md
       - compatibility.md
   - Look up:
