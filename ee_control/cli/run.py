@@ -8,17 +8,19 @@ import sys
 from collections.abc import Sequence
 from contextlib import nullcontext
 from importlib import util
+from itertools import takewhile
 from types import ModuleType
 
 from ee_control.errors import InputError
 
-USAGE = "ee-control run [--cpu-batches] (SCRIPT | -m MODULE) [ARGS...]"
+USAGE = "ee-control run [--cpu-batches] [--replace-mplib] (SCRIPT | -m MODULE) [ARGS...]"
+_FLAGS = ("--cpu-batches", "--replace-mplib")
 
 
 def run_program(words: Sequence[str]) -> None:
     """Everything after the script or module belongs to it, and so does its exit status."""
-    with_cpu_batches = words[:1] == ["--cpu-batches"]
-    words = words[with_cpu_batches:]
+    flags = list(takewhile(_FLAGS.__contains__, words))
+    words = words[len(flags) :]
     is_module = words[:1] == ["-m"]
     target, *arguments = words[is_module:] or [""]
     if not target or target.startswith("-"):
@@ -27,11 +29,14 @@ def run_program(words: Sequence[str]) -> None:
         raise InputError(f"There is no script {target!r}. For a module, put -m before its name.")
     sys.path[0] = os.getcwd() if is_module else os.path.dirname(os.path.realpath(target))
 
-    from ee_control.maniskill import allow_cpu_batches, usage  # This turns the plugin on.
+    # This turns the plugin on.
+    from ee_control.maniskill import allow_cpu_batches, replace_mplib, usage
 
+    if "--replace-mplib" in flags:  # First, as looking for a module imports its packages.
+        replace_mplib()
     if is_module and not _exists(target):
         raise InputError(f"There is no module {target!r}.")
-    if with_cpu_batches:
+    if "--cpu-batches" in flags:
         allow_cpu_batches()
 
     # Spawned workers name the program's classes by "__mp_main__", which multiprocessing has

@@ -39,6 +39,7 @@ from ee_control.maniskill.demos.tracking import action_to_follow
 from ee_control.maniskill.format_wrapper import ActionFormatWrapper
 from ee_control.maniskill.headless import allow_missing_vulkan
 from ee_control.maniskill.modes import add_ee_modes
+from ee_control.maniskill.mplib.replacement import replace_mplib
 from ee_control.maniskill.patches.registration import register, unregister
 from ee_control.maniskill.wrapper import DiagnosticsWrapper
 
@@ -54,6 +55,7 @@ __all__ = [
     "joint_targets_to_action",
     "move_to_pose",
     "register",
+    "replace_mplib",
     "unregister",
     "use_recorded_settings",
 ]

@@ -1,0 +1,1 @@
+"""A stand-in for mplib, under ManiSkill's motion-planning solvers."""

@@ -1,0 +1,77 @@
+"""A screw motion: the hand turns about one fixed axis while it slides along it."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+import torch
+from scipy.interpolate import CubicSpline
+from scipy.linalg import expm
+from scipy.spatial.transform import Rotation
+
+from ee_control.controller import Controller
+from ee_control.planning.timing import timed
+from ee_control.robot.tree import Floats
+
+_SPACING_M, _SPACING_RAD = 0.01, 0.03
+_MOST_POSES = 2000
+_TOLERANCE_M, _TOLERANCE_RAD = 1e-3, 1e-2
+# Five joints seldom have the very orientation that a script asks for, and mplib lets this pass.
+_FEW_JOINTS_TOLERANCE_RAD = 0.1
+
+
+def as_poses(matrices: Floats) -> Floats:
+    """From ``(..., 4, 4)`` to ``(..., 7)``: metres, then a wxyz quaternion."""
+    xyzw = Rotation.from_matrix(matrices[..., :3, :3]).as_quat()
+    return np.concatenate([matrices[..., :3, 3], np.roll(xyzw, 1, -1)], -1)
+
+
+def poses_along(start: Floats, goal: Floats) -> Floats:
+    """``(P, 7)`` evenly spaced poses between two ``(4, 4)``, without the start."""
+    change = np.linalg.solve(start, goal)
+    turn = Rotation.from_matrix(change[:3, :3]).as_rotvec()
+    cross = np.cross(np.eye(3), turn)
+    # The corner of this exponential is the left Jacobian, which takes a twist to its translation.
+    jacobian = expm(np.block([[cross, np.eye(3)], [np.zeros((3, 6))]]))[:3, 3:]
+    slide = np.linalg.solve(jacobian, change[:3, 3])
+    count = max(np.linalg.norm(slide) / _SPACING_M, np.linalg.norm(turn) / _SPACING_RAD)
+    count = math.ceil(np.clip(count, 1, _MOST_POSES))
+    step = expm(np.block([[cross, slide[:, None]], [np.zeros((1, 4))]]) / count)
+    return as_poses(np.array([start := start @ step for _ in range(count)]))
+
+
+def joints_along(controller: Controller, q: Floats, poses: Floats) -> Floats | None:
+    """``(P + 1, N)`` joints from ``q`` through the poses, or None if the hand cannot follow."""
+    tolerance_rad = _TOLERANCE_RAD if len(q) >= 6 else _FEW_JOINTS_TOLERANCE_RAD
+    path = [torch.tensor(q)]
+    for pose in torch.tensor(poses):
+        found = controller.solve(path[-1], pose)
+        if not (found.position_error < _TOLERANCE_M and found.rotation_error < tolerance_rad):
+            return None
+        path.append(found.q)
+    return torch.stack(path).numpy()
+
+
+def timed_along(
+    path: Floats, period: float, max_velocity: Floats, max_acceleration: Floats
+) -> Floats:
+    """``(S, N)`` joints on a spline through ``(P, N)``, from rest to rest within the limits.
+
+    The progress has a trapezoid of speed, which is slowed until the bends keep the limits too.
+    """
+    changes = np.abs(np.diff(path, axis=0))
+    seconds = np.cumsum([0, *((changes / max_velocity).max(1) + 1e-9)])
+    spline, line = CubicSpline(seconds, path), torch.tensor([[[0.0], [seconds[-1]]]])
+    rates = torch.tensor([[1.0], [(max_acceleration / max_velocity).min()]], dtype=torch.float64)
+    while True:
+        q: Floats = spline(timed(line, period, rates[0], rates[1]).q.flatten().numpy())
+        at_rest = np.pad(q, ((1, 1), (0, 0)), "edge")
+        too_fast, too_sudden = (
+            (np.abs(np.diff(at_rest, order, axis=0)) / (limit * period**order)).max()
+            for order, limit in ((1, max_velocity), (2, max_acceleration))
+        )
+        if (excess := max(too_fast, math.sqrt(too_sudden))) <= 1:
+            return q
+        slower = 1.01 * excess
+        rates /= torch.tensor([[slower], [slower**2]])
