@@ -31,6 +31,17 @@ install_peer frankik
 install_peer eaik
 install_peer frax
 
+# mplib needs NumPy 1, so it has an environment of its own.
+mplib=build/peers/mplib
+if [ ! -d "$mplib" ]; then
+    echo "Installing mplib into $mplib." >&2
+    if ! { "$python" -m venv "$mplib" &&
+        "$mplib/bin/python" -m pip install --quiet "numpy<2" mplib==0.2.1; }; then
+        rm -rf "$mplib"
+        echo "mplib did not install, so it will be listed as missing." >&2
+    fi
+fi
+
 case " $* " in
 *[\ =]cuda*) device=cuda ;;
 *) device=cpu ;;

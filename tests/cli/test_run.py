@@ -39,6 +39,7 @@ def test_a_program_runs_as_under_python_with_the_plugin_on(tmp_path, target):
     [
         ([], "Name a script or a module"),
         (["--cpu-batches"], "Name a script or a module"),
+        (["--replace-mplib", "--cpu-batches"], "Name a script or a module"),
         (["-m"], "Name a script or a module"),
         (["absent.py"], "no script 'absent.py'"),
         (["-m", "absent"], "no module 'absent'"),
@@ -84,3 +85,29 @@ def test_it_says_once_if_no_end_effector_mode_was_made(tmp_path, when, times):
     command = [sys.executable, "-m", "ee_control", "run", tmp_path / "train.py", when]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     assert done.stderr.count("controller is not in use") == times
+
+
+PLANS = """
+import multiprocessing
+import mplib
+from mani_skill import PACKAGE_ASSET_DIR
+
+
+def make():
+    planner = mplib.Planner(f"{PACKAGE_ASSET_DIR}/robots/panda/panda_v2.urdf", "panda_hand_tcp")
+    return type(planner).__module__
+
+
+if __name__ == "__main__":
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        print(mplib.Planner.__module__, pool.apply_async(make).get(120))
+"""
+
+
+@slow
+def test_mplib_is_replaced_in_a_program_and_its_workers(tmp_path):
+    (tmp_path / "plan.py").write_text(PLANS)
+    command = [sys.executable, "-m", "ee_control", "run", "--replace-mplib", tmp_path / "plan.py"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert done.stdout.split()[-2:] == ["ee_control.maniskill.mplib.planner"] * 2
+    assert "controller is not in use" not in done.stderr

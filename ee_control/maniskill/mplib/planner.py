@@ -95,7 +95,7 @@ class Planner:
         ]
         self.joint_vel_limits = np.ones(count) if joint_vel_limits is None else joint_vel_limits
         self.joint_acc_limits = np.ones(count) if joint_acc_limits is None else joint_acc_limits
-        self._world_in_base = np.eye(4)
+        self._world_in_base: Floats = np.eye(4)
         self._points_in_world, self._point_radius_m = np.zeros((0, 3)), 0.0
         self._obstacles: list[Shape] | None = None
         self._attached: list[Shape] = []

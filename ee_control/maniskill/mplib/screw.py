@@ -6,16 +6,16 @@ import math
 
 import numpy as np
 import torch
-from scipy.interpolate import CubicSpline
+from scipy.interpolate import CubicHermiteSpline, CubicSpline
 from scipy.linalg import expm
 from scipy.spatial.transform import Rotation
 
 from ee_control.controller import Controller
-from ee_control.planning.timing import timed
+from ee_control.errors import InputError
 from ee_control.robot.tree import Floats
 
 _SPACING_M, _SPACING_RAD = 0.01, 0.03
-_MOST_POSES = 2000
+_MOST_POSES, _GRID_PER_POSE, _MOST_STEPS = 2000, 8, 1_000_000
 _TOLERANCE_M, _TOLERANCE_RAD = 1e-3, 1e-2
 # Five joints seldom have the very orientation that a script asks for, and mplib lets this pass.
 _FEW_JOINTS_TOLERANCE_RAD = 0.1
@@ -56,16 +56,14 @@ def joints_along(controller: Controller, q: Floats, poses: Floats) -> Floats | N
 def timed_along(
     path: Floats, period: float, max_velocity: Floats, max_acceleration: Floats
 ) -> Floats:
-    """``(S, N)`` joints on a spline through ``(P, N)``, from rest to rest within the limits.
-
-    The progress has a trapezoid of speed, which is slowed until the bends keep the limits too.
-    """
-    changes = np.abs(np.diff(path, axis=0))
-    seconds = np.cumsum([0, *((changes / max_velocity).max(1) + 1e-9)])
-    spline, line = CubicSpline(seconds, path), torch.tensor([[[0.0], [seconds[-1]]]])
-    rates = torch.tensor([[1.0], [(max_acceleration / max_velocity).min()]], dtype=torch.float64)
-    while True:
-        q: Floats = spline(timed(line, period, rates[0], rates[1]).q.flatten().numpy())
+    """``(S, N)`` joints on a spline through ``(P, N)``, from rest to rest within the limits."""
+    spline = CubicSpline(np.linspace(0, 1, len(path)), path)
+    progress = _fastest_progress(spline, max_velocity, max_acceleration)
+    seconds = progress.x[-1]
+    steps = math.ceil(seconds / period)
+    # That keeps the limits only on its grid, so the samples themselves have the last word.
+    while steps <= _MOST_STEPS:
+        q: Floats = spline(progress(np.linspace(0, seconds, steps + 1)))
         at_rest = np.pad(q, ((1, 1), (0, 0)), "edge")
         too_fast, too_sudden = (
             (np.abs(np.diff(at_rest, order, axis=0)) / (limit * period**order)).max()
@@ -73,5 +71,26 @@ def timed_along(
         )
         if (excess := max(too_fast, math.sqrt(too_sudden))) <= 1:
             return q
-        slower = 1.01 * excess
-        rates /= torch.tensor([[slower], [slower**2]])
+        steps = math.ceil(steps * excess)
+    raise InputError(
+        f"The move would have over {_MOST_STEPS:,} steps. Give a longer time_step or higher limits."
+    )
+
+
+def _fastest_progress(
+    spline: CubicSpline, max_velocity: Floats, max_acceleration: Floats
+) -> CubicHermiteSpline:
+    """From seconds to the spline's parameter s, by a forward and a backward pass over ṡ².
+
+    A joint's acceleration is q' s̈ + q'' ṡ², so s̈ gets what the bend leaves of the limit.
+    """
+    grid = np.linspace(0, 1, _GRID_PER_POSE * len(spline.x) + 1)
+    slopes, bends = (np.abs(spline(grid, order)) + 1e-12 for order in (1, 2))
+    squares = np.minimum((max_velocity / slopes) ** 2, max_acceleration / bends).min(1)
+    squares[[0, -1]] = 0
+    for order in (range(len(grid)), range(len(grid))[::-1]):
+        for last, own in zip(order, order[1:]):
+            left = (max_acceleration - bends[last] * squares[last]) / slopes[last]
+            squares[own] = min(squares[own], squares[last] + 2 * grid[1] * max(left.min(), 0))
+    rates = np.sqrt(squares)
+    return CubicHermiteSpline(np.cumsum([0, *2 * grid[1] / (rates[1:] + rates[:-1])]), grid, rates)
