@@ -100,7 +100,7 @@ def make():
 
 if __name__ == "__main__":
     with multiprocessing.get_context("spawn").Pool(1) as pool:
-        print(mplib.Planner.__module__, pool.apply_async(make).get(120))
+        print(mplib.Planner.__module__, pool.apply_async(make).get(60))
 """
 
 

@@ -170,13 +170,14 @@ def test_bad_input_and_the_rest_of_mplib_raise(call, error, words):
 
 
 def test_modules_that_have_imported_mplib_get_the_stand_in(monkeypatch):
-    real, user = ModuleType("mplib"), ModuleType("user")
-    real.Planner = user.Planner = type("Planner", (), {})
-    user.mplib = real
+    real = ModuleType("mplib")
+    real.Planner = type("Planner", (), {"__module__": "mplib.planner"})
+    own = type("Own", (real.Planner,), {"__module__": "user"})
     monkeypatch.setitem(sys.modules, "mplib", real)
-    monkeypatch.setitem(sys.modules, "user", user)
     plugin.replace_mplib()
-    assert user.mplib.Planner is user.Planner is importlib.import_module("mplib").Planner is Planner
+    assert type(real.Planner(URDF, TIP)) is importlib.import_module("mplib").Planner is Planner
+    with pytest.raises(EEControlError, match="Own is a subclass"):
+        own(URDF, TIP)
 
 
 @sampled
@@ -184,7 +185,7 @@ def test_modules_that_have_imported_mplib_get_the_stand_in(monkeypatch):
     ("task", "script", "mode"),
     [
         ("PickCube-v1", "panda.solutions.pick_cube", "pd_joint_pos"),
-        ("PegInsertionSide-v1", "panda.solutions.peg_insertion_side", "pd_joint_pos"),
+        ("StackCube-v1", "panda.solutions.stack_cube", "pd_joint_pos"),
         *(
             pytest.param(*case, marks=needs_all_solvers)
             for case in [

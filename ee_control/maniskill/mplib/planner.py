@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from ee_control.control.collision.shapes import Box, Shape, Sphere
 from ee_control.control.parameters import UNREADABLE, Use
@@ -95,7 +96,7 @@ class Planner:
         ]
         self.joint_vel_limits = np.ones(count) if joint_vel_limits is None else joint_vel_limits
         self.joint_acc_limits = np.ones(count) if joint_acc_limits is None else joint_acc_limits
-        self._world_in_base: Floats = np.eye(4)
+        self._world_in_base: NDArray[Any] = np.eye(4)
         self._points_in_world, self._point_radius_m = np.zeros((0, 3)), 0.0
         self._obstacles: list[Shape] | None = None
         self._attached: list[Shape] = []

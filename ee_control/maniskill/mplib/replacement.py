@@ -7,6 +7,7 @@ from importlib.machinery import ModuleSpec
 from importlib.util import module_from_spec
 from typing import Any, Callable
 
+from ee_control.errors import InputError
 from ee_control.maniskill.mplib.planner import Planner
 from ee_control.maniskill.patches.patch import Patch
 from ee_control.maniskill.usage import inherited_by_workers
@@ -18,6 +19,15 @@ def _absent(name: str) -> Any:
 
 _STAND_IN = module_from_spec(ModuleSpec("mplib", None))
 vars(_STAND_IN).update(Planner=Planner, __getattr__=_absent)
+
+
+def _ours_instead(theirs: type, *args: Any, **kwargs: Any) -> Planner:
+    if theirs.__module__.partition(".")[0] != "mplib":
+        raise InputError(
+            f"{theirs.__name__} is a subclass of the real mplib.Planner. Call replace_mplib() "
+            "before importing mplib, outside any __main__ guard."
+        )
+    return Planner(*args, **kwargs)
 
 
 def _without_extra_argument(stock: Callable[..., None], *args: Any, **kwargs: Any) -> None:
@@ -42,10 +52,8 @@ def replace_mplib() -> None:
     """
     real, sys.modules["mplib"] = sys.modules.get("mplib"), _STAND_IN
     if real is not None and real is not _STAND_IN:
-        for module in list(sys.modules.values()):
-            for name, theirs in (("mplib", real), ("Planner", real.Planner)):
-                if getattr(module, "__dict__", {}).get(name) is theirs and module is not real:
-                    setattr(module, name, Planner if name == "Planner" else _STAND_IN)
+        # Modules hold it by name, and a worker's main module is not even in sys.modules.
+        real.Planner.__new__ = staticmethod(_ours_instead)
     if not _BASE_SOLVER.is_missing():
         list(_BASE_SOLVER.apply())
     inherited_by_workers()[__name__] = _Inheritance()
