@@ -45,9 +45,15 @@ def main(arguments: Sequence[str] | None = None) -> int:
     selftest = commands.add_parser("selftest", help="check the installed package on this machine")
     selftest.add_argument("--device", help="such as cpu or cuda:1 (default: a GPU if there is one)")
     selftest.add_argument("--json", action="store_true", help="print only JSON, for a bug report")
-    commands.add_parser(
+    running = commands.add_parser(
         "run", usage=run.USAGE, help="run an unchanged program with the plugin on"
-    ).add_argument(
+    )
+    running.add_argument(
+        "--replace-mplib",
+        action="store_true",
+        help="make ManiSkill's motion-planning solvers plan with ee_control",
+    )
+    running.add_argument(
         "--cpu-batches",
         action="store_true",
         help="without GPU physics, simulate many environments on the CPU, without a GPU's speed",
