@@ -30,6 +30,7 @@ from ee_control.maniskill.release import check_supported
 
 check_supported()
 
+from ee_control.maniskill.arm.lookup import arm_of
 from ee_control.maniskill.conversions import action_to_joint_targets, joint_targets_to_action
 from ee_control.maniskill.cpu_batches import allow_cpu_batches
 from ee_control.maniskill.defaults import configure
@@ -51,6 +52,7 @@ __all__ = [
     "add_ee_modes",
     "allow_cpu_batches",
     "allow_missing_vulkan",
+    "arm_of",
     "configure",
     "joint_targets_to_action",
     "move_to_pose",

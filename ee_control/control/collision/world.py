@@ -67,6 +67,7 @@ class Scene:
     poses: Tensor | None = None
     other_names: frozenset[str] = field(default_factory=frozenset)
     """Those of its objects that are no obstacles."""
+    held_keeps_margin: bool = False
 
 
 NO_SCENE = Scene()
@@ -135,7 +136,8 @@ class _World:
             for x in (x for x in self._scene.objects if x.holder):
                 self.held.append((x.names, tip, Second(self._simulated(x, tip), reach_m)))
                 # It has no margin from obstacles, or it could not be put down.
-                self._moving.append((set(x.names), self.held[-1][2]._replace(most_m=-math.inf)))
+                most_m = math.inf if self._scene.held_keeps_margin else -math.inf
+                self._moving.append((set(x.names), self.held[-1][2]._replace(most_m=most_m)))
             for index, shape in enumerate(tools[tip] if tools else ()):
                 if shape.per_env_fields():
                     part = self._placed(shape, TOOL, f"tool_shapes[{tip}][{index}]")
