@@ -177,8 +177,9 @@ class Planner:
         ways[own[is_straight], 1], failures[own[is_straight]] = goals[own[is_straight], 0], 0
         if len(own := own[~is_straight]):
             ends = torch.cat([starts[own, None], goals[own]], dim=1)
-            lower = torch.maximum(here["lower"][own], ends.amin(1) - math.tau)
-            upper = torch.minimum(here["upper"][own], ends.amax(1) + math.tau)
+            # Half a turn beyond the ends gives every angle, and wider bounds only slow the search.
+            lower = torch.maximum(here["lower"][own], ends.amin(1) - math.pi)
+            upper = torch.minimum(here["upper"][own], ends.amax(1) + math.pi)
             own, found = search(
                 is_clear, own, starts[own], (goals[own], counts[own]), (lower, upper), seed
             )
