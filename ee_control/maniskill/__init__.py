@@ -30,6 +30,7 @@ from ee_control.maniskill.release import check_supported
 
 check_supported()
 
+from ee_control.maniskill.arm.lookup import arm_of
 from ee_control.maniskill.conversions import action_to_joint_targets, joint_targets_to_action
 from ee_control.maniskill.cpu_batches import allow_cpu_batches
 from ee_control.maniskill.defaults import configure
@@ -39,6 +40,7 @@ from ee_control.maniskill.demos.tracking import action_to_follow
 from ee_control.maniskill.format_wrapper import ActionFormatWrapper
 from ee_control.maniskill.headless import allow_missing_vulkan
 from ee_control.maniskill.modes import add_ee_modes
+from ee_control.maniskill.mplib.replacement import replace_mplib
 from ee_control.maniskill.patches.registration import register, unregister
 from ee_control.maniskill.wrapper import DiagnosticsWrapper
 
@@ -50,10 +52,12 @@ __all__ = [
     "add_ee_modes",
     "allow_cpu_batches",
     "allow_missing_vulkan",
+    "arm_of",
     "configure",
     "joint_targets_to_action",
     "move_to_pose",
     "register",
+    "replace_mplib",
     "unregister",
     "use_recorded_settings",
 ]
