@@ -24,8 +24,7 @@ from ee_control.maniskill.arm.position import PositionArm
 from ee_control.maniskill.arm.state import without_unrecorded
 from ee_control.maniskill.arm.torque import TorqueArm
 from ee_control.maniskill.cpu_batches import ModuleView
-from ee_control.maniskill.demos import notes, recorded_settings
-from ee_control.maniskill.headless import allow_missing_vulkan
+from ee_control.maniskill.demos import notes, recorded_settings, replaying
 from ee_control.maniskill.patches.patch import argument
 
 # Make ManiSkill's trajectory tools heed each episode's note, and warn whoever else reads one.
@@ -88,11 +87,9 @@ def _take_over(tool: dict[str, Any], name: Any, description: Any) -> None:
 
 
 def _make(first: list[Any], noted: list[notes.Noted | None], *args: Any, **kwargs: Any) -> Any:
-    if kwargs.get("render_backend") == "none":  # As a machine without a driver records.
-        allow_missing_vulkan()
     is_in_its_mode = first and kwargs.get("control_mode") in (None, first[0]["control_mode"])
     with recorded_settings.for_making(noted[0] if is_in_its_mode else None):
-        return gymnasium.make(*args, **kwargs)
+        return replaying.make_env(*args, **kwargs)
 
 
 def _replay_in_batches(stock: Any, *args: Any, **kwargs: Any) -> Any:
