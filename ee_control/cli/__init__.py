@@ -15,7 +15,10 @@ from ee_control.cli.shapes import run_shapes
 from ee_control.errors import EEControlError
 
 # Those of move_to_pose's modes that can turn the hand, as the policies do.
-RECORDED_MODES = ("pd_ee_delta_pose", "pd_ee_target_delta_pose", "pd_ee_pose")
+RECORDED_MODES = (
+    *("pd_ee_delta_pose", "pd_ee_target_delta_pose", "pd_ee_pose"),
+    *("pd_joint_pos", "pd_joint_delta_pos"),
+)
 _INTERRUPTED = {
     "convert": "No unfinished file was left.",
     "record": "Every batch that had ended is saved. Run it again to carry on.",

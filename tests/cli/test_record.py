@@ -203,6 +203,8 @@ def test_each_seed_gets_its_own_peg_and_a_short_last_batch_is_not_padded(
         "pd_ee_delta_pose",
         "pd_ee_target_delta_pose",
         pytest.param("pd_ee_pose", marks=needs_release("3.0.0b10", "this mode")),
+        pytest.param("pd_joint_pos", marks=slow),
+        pytest.param("pd_joint_delta_pos", marks=slow),
     ],
 )
 def test_without_a_gpu_episodes_replay_from_their_seeds(tmp_path, capsys, mode):
