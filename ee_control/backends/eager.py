@@ -64,7 +64,8 @@ def compile_program(
             }
 
         def in_numpy(inputs: Sequence[Tensor]) -> Outputs:
-            each = (x.detach().to(working).movedim(0, -1).numpy().copy() for x in inputs)
+            # Copied first, as a tensor that NumPy has seen can never be resized again.
+            each = (_copied(x.detach().movedim(0, -1), working).numpy() for x in inputs)
             with np.errstate(all="ignore"):
                 results = built_for_numpy()({**for_numpy(), **dict(zip(names, each))})
             answers = {}
