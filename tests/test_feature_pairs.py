@@ -229,7 +229,8 @@ class Case:
         return position + move, Rotation.from_rotvec(turn) * rotation
 
     def miss(self, q, goal):
-        """``(ROWS, T, 2)`` metres and radians on the axes that count, and ``(ROWS,)`` distances."""
+        """``(ROWS, T, 2)`` metres and radians on the axes that count; then, under the weights,
+        ``(ROWS,)`` distances and largest angles."""
         (position, rotation), weights = self.tool(q), self.for_tips("axis_weights", (1,) * 6)
         error = np.hstack([goal[0] - position, (goal[1] * rotation.inv()).as_rotvec()])
         plain, weighted = (
@@ -238,7 +239,8 @@ class Case:
         )
         is_short_of_joints = q.shape[1] < 6 * self.robot.tips
         per_radian = self.column("rotation_weight", 0.02 if is_short_of_joints else 0.3)
-        return plain, (weighted[..., 0] + per_radian * weighted[..., 1]).sum(1)
+        metres, radians = weighted[..., 0], weighted[..., 1]
+        return plain, (metres + per_radian * radians).sum(1), radians.max(1)
 
     def depth(self, q):
         """How far each joint is within its margin. Negative outside it."""
@@ -285,12 +287,12 @@ def check_zero_action(case, start, target):
 
 def check_diagnostics(case, solution, goal):
     target = as_array(solution.q)
-    errors, distance = case.miss(target, goal)
+    errors, distance, angle = case.miss(target, goal)
     told = torch.stack([solution.position_error, solution.rotation_error], dim=-1)
     assert np.abs(as_array(told).reshape(errors.shape) - errors).max() < 1e-5
     converged, at_limit = solution.converged.numpy(), solution.at_limit.numpy()
     assert (distance[converged] < TOLERANCE_M + ROUNDING_M).all()
-    is_there = (distance < TOLERANCE_M - ROUNDING_M) & (errors[..., 1].max(1) < 1.5e-4)
+    is_there = (distance < TOLERANCE_M - ROUNDING_M) & (angle < 1.5e-4)
     assert converged[is_there].all()
     depth = case.depth(target).max(1)
     assert (depth[at_limit] > -ROUNDING_RAD).all() and (depth[~at_limit] < ROUNDING_RAD).all()

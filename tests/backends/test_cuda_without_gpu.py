@@ -80,7 +80,7 @@ def test_float32_kernels_use_no_doubles_and_no_local_arrays(nvrtc, panda, name):
 def test_the_implicit_backward_kernel_uses_no_local_memory_on_an_h100(nvrtc, panda, name):
     if nvrtc.target_for(90) != "sm_90":
         pytest.skip(f"NVRTC {nvrtc.version} does not know sm_90")
-    source = kernel_source(Reversed(PROGRAMS[name](panda).linear_stage), torch.float32, "cuda")
+    source = kernel_source(Reversed(PROGRAMS[name](panda).linear_part), torch.float32, "cuda")
     _, log = nvrtc.compile(source, "sm_90", ["--ptxas-options=--verbose"])
     assert " 0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads" in log
 

@@ -61,7 +61,7 @@ def backward(*names, stage=lambda program: program):
 KERNELS = {
     **{name: (lambda x, make=make: [make(x)], IN_REGISTERS) for name, make in PROGRAMS.items()},
     "gradients of poses": (backward("pose", "jacobian"), IN_REGISTERS),
-    "implicit gradient": (backward("step", "solve", stage=lambda x: x.linear_stage), IN_REGISTERS),
+    "implicit gradient": (backward("step", "solve", stage=lambda x: x.linear_part), IN_REGISTERS),
     "exact gradient": (backward("step", "per environment"), OF_EXACT_GRADIENT),
     "delta mode": (in_maniskill("pd_ee_delta_pose"), IN_REGISTERS),
     "target mode": (in_maniskill("pd_ee_target_delta_pose"), IN_REGISTERS),

@@ -127,7 +127,7 @@ def test_free_motion_is_as_without_the_setting(name, q, margin_m):
     plain, ours = (jogged(Controller(chain, **x), q) for x in ({}, settings))
     is_free = [load(name)[1].distances(row).min() > 0.01 for row in plain]
     assert sum(is_free) >= 11 and torch.allclose(ours[is_free], plain[is_free], atol=1e-4)
-    poses = Kinematics(chain).pose(q + 0.2 * torch.randn(20, len(q)))
+    poses = Kinematics(chain).pose((q + 0.2 * torch.randn(20, len(q))).clamp(*robots.limits(chain)))
     assert solve_ik(chain, poses, **settings).converged.all()
 
 

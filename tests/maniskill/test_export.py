@@ -108,8 +108,9 @@ def test_saved_it_does_the_same_with_no_simulator_and_no_urdf(make_one, tmp_path
             warnings.filterwarnings("ignore", "The stiffness")  # The SO-100 is too light for it.
             env = make_one(mode, ROBOTS[robot])
             controller, calls, expected[path] = play(env)
-        # The fingers' masses count for the torques.
-        joints = env.agent.robot.active_joints if mode in TORQUE_MODES else arm_of(env).joints
+        # The fingers' masses count for the torques, and their places for collisions.
+        reads_all = avoids or mode in TORQUE_MODES
+        joints = env.agent.robot.active_joints if reads_all else arm_of(env).joints
         assert controller.joint_names == tuple(joint.name for joint in joints)
         controller.save(path)
         torch.save(calls, path + ".pt")

@@ -17,6 +17,7 @@ import torch
 import ee_control.maniskill as plugin
 from ee_control import Chain, Controller, Kinematics, Solution
 from ee_control.cli import main
+from tests.control.test_collisions import clearances
 from tests.maniskill.demonstrations import arrays, description, make_env, replay, warnings_of
 from tests.maniskill.torque import arm_of
 from tests.support import robots
@@ -81,13 +82,16 @@ def test_a_pickled_controller_and_its_chain_work(panda, release):
 @slow
 @each_file("objects.pickle")
 def test_pickled_objects_give_the_same_answers(path, panda, monkeypatch):
-    monkeypatch.chdir(
-        Path(panda._file.absolute_path).parent
-    )  # Their chains name their file from there.
+    monkeypatch.chdir(Path(panda._file.absolute_path).parent)  # Their chains name their file so.
     objects = pickle.loads(path.read_bytes())
     assert len(objects) == 4
-    for owner, method, arguments, answer in objects.values():
-        torch.testing.assert_close(getattr(owner, method)(*arguments), answer, rtol=0, atol=1e-4)
+    for name, (owner, method, arguments, answer) in objects.items():
+        ours, rows = getattr(owner, method)(*arguments), slice(None)
+        if name == "avoiding":  # Row 0 starts in its sphere. The way out depends on the shapes.
+            before, after = (clearances(owner, panda, q)[0] for q in (arguments[0], ours))
+            assert before + 0.005 < after < 0
+            rows = slice(1, None)
+        torch.testing.assert_close(ours[rows], answer[rows], rtol=0, atol=1e-4)
 
 
 @each_release
