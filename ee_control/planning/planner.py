@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ee_control.backends.base import Compiled, Outputs, working_eps
-from ee_control.backends.chooser import choose
+from ee_control.backends.base import Compiled, working_eps
 from ee_control.control.parameters import (
     POSITIVE,
     POSITIVE_OR_INFINITE,
@@ -24,13 +23,11 @@ from ee_control.control.term import Spec
 from ee_control.errors import InputError
 from ee_control.ik import ITERATIONS, random_starts
 from ee_control.planning import timing
-from ee_control.planning.programs import EdgeProgram, PlaceProgram
+from ee_control.planning.programs import EdgeProgram, PlaceProgram, RowKernel, compiled_for
 from ee_control.planning.search import lengths, search
 from ee_control.planning.shortcuts import shortened
-from ee_control.program.fields import Numbers, Program, from_source
-from ee_control.program.per_env import PerEnv
-from ee_control.program.tables import Gathered
-from ee_control.tensors import Placement, per_env_arguments
+from ee_control.program.fields import Numbers, Program
+from ee_control.tensors import Placement
 
 _REASONS = (None, "start", "goal", "search")
 _STARTS_AT_ONCE, _MOST_STARTS, _MOST_GOALS = 32, 256, 8
@@ -87,34 +84,6 @@ class Plan:
         return timing.Trajectory(q.reshape(*batch, *q.shape[1:]), steps.reshape(batch))
 
 
-@lru_cache(maxsize=16)
-def _compiled(
-    programs: tuple[Program, ...], backend: str, device: torch.device, dtype: torch.dtype
-) -> list[Compiled]:
-    return choose(backend, programs, device, dtype)[1]
-
-
-class _Kernel:
-    """Runs a program for any of the rows, each with its own ``PerEnv`` values as they are now."""
-
-    def __init__(self, program: Program, compiled: Compiled, values: Numbers) -> None:
-        own, self._per_env = dict(values), list[Tensor]()
-        for name, _, _, kind in from_source(program.inputs, "per_env"):
-            value = values[name]
-            if kind == "table" and value.parts:  # Joined once, and not for every line.
-                each = (x.tensor.detach().reshape(len(x.tensor), -1) for x in value.parts.values())
-                count = max(len(x.tensor) for x in value.parts.values())
-                whole = torch.cat([x.expand(count, -1) for x in each], dim=1)
-                own[name] = Gathered({name: PerEnv(whole)})
-        for argument, x in per_env_arguments(program, own):
-            self._per_env.append(x.detach().reshape(-1, *argument.shape))
-        self._kernel = compiled(own)
-
-    def __call__(self, rows: Tensor, *inputs: Tensor) -> Outputs:
-        own = (x[rows % len(x)] for x in self._per_env)  # The batch's last axis is theirs.
-        return self._kernel(*(x.contiguous() for x in inputs), *own)
-
-
 class Planner:
     """For a ``Spec`` with ``Use.SOLVE_IK``. Its first N joints move, and the others stay."""
 
@@ -122,7 +91,7 @@ class Planner:
         self._spec, self._where = spec, (backend, placement.device, placement.dtype)
         place, self._values = PlaceProgram.of(spec)
         self._programs = place, EdgeProgram(place.arm, place.terms)
-        self._compiled = _compiled(self._programs, *self._where)
+        self._compiled = compiled_for(self._programs, *self._where)
 
     @cached_property
     def _solver(self) -> tuple[Program, Compiled, Numbers]:
@@ -132,7 +101,7 @@ class Planner:
         given["max_iterations"] = spec.settings.changed.get("max_iterations", ITERATIONS)
         free = replace(spec, given=given, collision_model=None)
         program, values = StepProgram.of(free, "solution", working_eps(self._where[2]))
-        return program, _compiled((program,), *self._where)[0], values
+        return program, compiled_for((program,), *self._where)[0], values
 
     @torch.no_grad()
     def plan(
@@ -145,7 +114,7 @@ class Planner:
         """From ``(rows, K)`` joints, to ``(rows, N)`` joints or ``(rows, 7 T)`` poses."""
         joints, rows = self._spec.arm.joints, torch.arange(len(q), device=q.device)
         starts = q[:, :joints]
-        place, edge = (_Kernel(*x, self._values) for x in zip(self._programs, self._compiled))
+        place, edge = (RowKernel(*x, self._values) for x in zip(self._programs, self._compiled))
 
         def whole(own: Tensor, points: Tensor) -> Tensor:
             return torch.cat([points, q[own, joints:]], dim=1) if q.shape[1] > joints else points
@@ -164,7 +133,7 @@ class Planner:
             goals, counts = goal_q[:, None], is_goal(rows, goal_q)[:, None]
         else:
             assert goal_pose is not None
-            solve = _Kernel(*self._solver)
+            solve = RowKernel(*self._solver)
             goals, counts = self._branches(solve, is_goal, q, goal_pose, can_start, seed)
         failures = torch.where(can_start, torch.where(counts.any(1), 3, 2), 1)
         counts = counts & can_start[:, None]
@@ -190,7 +159,7 @@ class Planner:
         return Plan(failures == 0, ways, failures)
 
     def _branches(
-        self, solve: _Kernel, is_goal: Any, q: Tensor, poses: Tensor, is_wanted: Tensor, seed: int
+        self, solve: RowKernel, is_goal: Any, q: Tensor, poses: Tensor, is_wanted: Tensor, seed: int
     ) -> tuple[Tensor, Tensor]:
         """``(rows, G, N)`` distinct answers for the poses, the nearest first, and which count."""
         joints, count = self._spec.arm.joints, _STARTS_AT_ONCE

@@ -3,17 +3,24 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
+import torch
+from torch import Tensor
 
+from ee_control.backends.base import Compiled, Outputs
+from ee_control.backends.chooser import choose
 from ee_control.control.problem import Arm, plain_problem
 from ee_control.control.term import Spec, Stage, Terms, build
 from ee_control.control.terms.collisions import MARGIN, NUMBERS, WORLD
 from ee_control.mechanics.kinematics import Model, joints_field, sample_joints
 from ee_control.program.arrays import Arrays, joined
-from ee_control.program.fields import Field, Numbers, RowFunction, Values
-from ee_control.program.tables import Contact
+from ee_control.program.fields import Field, Numbers, Program, RowFunction, Values, from_source
+from ee_control.program.per_env import PerEnv
+from ee_control.program.tables import Contact, Gathered
+from ee_control.tensors import per_env_arguments
 
 _PLACE = ("clearance", "margin", "lower", "upper", "invalid")
 
@@ -88,3 +95,32 @@ class EdgeProgram(PlaceProgram):
             return {"is_clear": xp.is_clear(*arguments)}
 
         return edge
+
+
+@lru_cache(maxsize=16)
+def compiled_for(
+    programs: tuple[Program, ...], backend: str, device: torch.device, dtype: torch.dtype
+) -> list[Compiled]:
+    return choose(backend, programs, device, dtype)[1]
+
+
+class RowKernel:
+    """Runs a program for any of the rows, each with its own ``PerEnv`` values as they are now."""
+
+    def __init__(self, program: Program, compiled: Compiled, values: Numbers) -> None:
+        own, self._per_env = dict(values), list[Tensor]()
+        for name, _, _, kind in from_source(program.inputs, "per_env"):
+            value = values[name]
+            if kind == "table" and value.parts:  # Joined once, and not for every line.
+                each = (x.tensor.detach().reshape(len(x.tensor), -1) for x in value.parts.values())
+                count = max(len(x.tensor) for x in value.parts.values())
+                whole = torch.cat([x.expand(count, -1) for x in each], dim=1)
+                own[name] = Gathered({name: PerEnv(whole)})
+        for argument, x in per_env_arguments(program, own):
+            self._per_env.append(x.detach().reshape(-1, *argument.shape))
+        self._kernel = compiled(own)
+
+    def __call__(self, rows: Tensor, *inputs: Tensor) -> Outputs:
+        # The batch's last axis is theirs.
+        own = (x.index_select(0, rows % len(x)) for x in self._per_env)
+        return self._kernel(*(x.contiguous() for x in inputs), *own)

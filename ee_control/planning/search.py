@@ -127,18 +127,23 @@ def search(
     solved, samples, count = [rows.new_zeros(3, 0)], 0, float(_FIRST_SAMPLES)
 
     while len(rows) and samples < _MOST_SAMPLES:
-        shares = starts.new_tensor(random.random((int(count), starts.shape[1] + 1)).tolist())
-        reaches = _SHORTEST_REACH * (_LONGEST_REACH / _SHORTEST_REACH) ** shares[:, -1]
+        shares, weights, reaches = (
+            starts.new_tensor(random.random((int(count), width)).tolist())
+            for width in (starts.shape[1], starts.shape[1], 1)
+        )
+        reaches = _SHORTEST_REACH * (_LONGEST_REACH / _SHORTEST_REACH) ** reaches[:, 0]
         samples, count = samples + int(count), min(_GROWTH * count, _MOST_SAMPLES_AT_ONCE)
         own = torch.arange(len(rows), device=rows.device)
         growing = 2 * own + (trees.counts[1::2] <= trees.counts[::2])
 
-        # The smaller tree reaches out.
-        aims = lower[:, None] + shares[:, :-1] * (upper - lower)[:, None]
+        # The smaller tree reaches out. Each joint goes a random part of the way, since the moves
+        # that lead out of a tight place are mostly those of a few joints.
+        aims = lower[:, None] + shares * (upper - lower)[:, None]
         parents = trees.nearest(growing, aims)
-        ends = _toward(forest.points[parents], aims, reaches)[0]
-        each = rows.repeat_interleave(len(shares)), forest.points[parents.flatten()]
-        is_new = is_clear(*each, ends.flatten(0, 1)).view_as(parents)
+        here = forest.points[parents]
+        ends = _toward(here, here + weights**2 * (aims - here), reaches)[0]
+        each = rows.repeat_interleave(len(shares)), here.flatten(0, 1), ends.flatten(0, 1)
+        is_new = is_clear(*each).view_as(parents)
         if not len(place := is_new.nonzero()[:, 0]):
             continue
         aims = ends[is_new]

@@ -42,7 +42,7 @@ def _ends(ways: Tensor) -> Tensor:
 
 
 def _skipping(is_clear: IsClear, rows: Tensor, ways: Tensor) -> Tensor:
-    """From each corner, straight to the furthest that it can see."""
+    """From each corner, straight to a far one that it can see: the last, or ever nearer ones."""
     ends, is_kept = _ends(ways), torch.zeros_like(ways[..., 0], dtype=torch.bool)
     own, is_kept[:, 0] = torch.arange(len(ways), device=ways.device), True
     here, there = torch.zeros_like(ends), ends.clone()
@@ -52,7 +52,8 @@ def _skipping(is_clear: IsClear, rows: Tensor, ways: Tensor) -> Tensor:
         passes[~passes] = is_clear(rows[asked], ways[asked, here[asked]], ways[asked, there[asked]])
         moved = own[passes]
         is_kept[moved, there[moved]], here[moved] = True, there[moved]
-        there[own] = torch.where(passes, ends[own], there[own] - 1)
+        nearer = here[own] + (2 * (there[own] - here[own]) // 3).clamp(min=1)
+        there[own] = torch.where(passes, ends[own], nearer)
     return _only(ways, is_kept)
 
 

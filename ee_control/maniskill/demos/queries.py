@@ -22,8 +22,8 @@ from ee_control.ik import ITERATIONS
 from ee_control.maniskill.arm.position import PositionArm
 from ee_control.maniskill.simulator.buffers import DTYPE
 from ee_control.mechanics.kinematics import Model
-from ee_control.planning.planner import Plan, Planner, _compiled, _Kernel
-from ee_control.planning.programs import EdgeProgram, PlaceProgram
+from ee_control.planning.planner import Plan, Planner
+from ee_control.planning.programs import EdgeProgram, PlaceProgram, RowKernel, compiled_for
 from ee_control.program.arrays import Arrays
 from ee_control.program.fields import Field, RowFunction, Values
 from ee_control.program.per_env import PerEnv
@@ -137,25 +137,25 @@ class Queries:
     def _whole(self, rows: Tensor, joints: Tensor) -> Tensor:
         return torch.cat([joints, self._q[rows, joints.shape[1] :]], dim=1)
 
-    def _kernel(self, program: Any, values: Any) -> _Kernel:
+    def _kernel(self, program: Any, values: Any) -> RowKernel:
         where = self._arm.settings.backend, self._q.device, DTYPE
-        return _Kernel(program, _compiled((program,), *where)[0], values)
+        return RowKernel(program, compiled_for((program,), *where)[0], values)
 
     @cached_property
     def _terms(self) -> tuple[Any, dict[str, Any]]:
         return PlaceProgram.of(self._spec)
 
     @cached_property
-    def _place(self) -> _Kernel:
+    def _place(self) -> RowKernel:
         return self._kernel(*self._terms)
 
     @cached_property
-    def _edge(self) -> _Kernel:
+    def _edge(self) -> RowKernel:
         place, values = self._terms
         return self._kernel(EdgeProgram(place.arm, place.terms), values)
 
     @cached_property
-    def _solver(self) -> _Kernel:
+    def _solver(self) -> RowKernel:
         spec, (chain, joints) = self._spec, self._spec.arm
         # The limits are passed at run time, so that one kernel serves with and without them.
         given = {
