@@ -1,5 +1,6 @@
 import subprocess
 import sys
+from importlib.metadata import version
 
 import pytest
 
@@ -106,6 +107,8 @@ if __name__ == "__main__":
 
 @slow
 def test_mplib_is_replaced_in_a_program_and_its_workers(tmp_path):
+    if sys.version_info < (3, 10) and version("mplib") >= "0.2":
+        pytest.skip("a worker first imports the real mplib, and 0.2 fails at that on Python 3.9")
     (tmp_path / "plan.py").write_text(PLANS)
     command = [sys.executable, "-m", "ee_control", "run", "--replace-mplib", tmp_path / "plan.py"]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
