@@ -26,7 +26,7 @@ from ee_control.program.fields import Numbers, Program, RowFunction, arguments_o
 
 # Beyond this, the intermediate arrays leave a processor's cache, and take gigabytes.
 _MOST_CPU_ROWS = 8192
-_MOST_NUMPY_ROWS = 256
+_MOST_NUMPY_ROWS = 4096  # Beyond this, torch can make up for its overhead with threads.
 _AS_GIVEN = ("count", "table")
 
 

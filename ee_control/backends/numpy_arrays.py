@@ -1,6 +1,6 @@
-"""``Arrays`` on NumPy arrays whose last axis is the batch, for a few rows on a CPU.
+"""``Arrays`` on NumPy arrays whose last axis is the batch, for a CPU without gradients.
 
-There the ``torch`` backend's time is all in calling its operations, and NumPy's cost half as much.
+There much of the ``torch`` backend's time is in calling operations, and NumPy's cost half as much.
 """
 
 from __future__ import annotations
@@ -11,10 +11,11 @@ from typing import Any, Callable
 import numpy as np
 
 from ee_control.backends import contacts, tables
-from ee_control.program.arrays import Array, Invariants, Results, State
+from ee_control.program.arrays import Array, Invariants, Results, State, map_arrays
 from ee_control.program.tables import World
 
 _NEXT = np.array([1, 2, 0])
+_FEW_ROWS = 64
 
 
 class NumpyArrays:
@@ -129,11 +130,25 @@ class NumpyArrays:
         invariants: Invariants,
         at_most: int,
     ) -> State:
-        for _ in range(at_most):
+        """Drops the finished rows whenever they are half of many."""
+        for done in range(1, at_most + 1):
             state = body(state, invariants)
-            if not np.count_nonzero(state[0]):
+            rows, left = len(state[0]), np.count_nonzero(state[0])
+            if left == 0:
+                break
+            if rows >= _FEW_ROWS and 2 * left <= rows:
+                make: Any = type(state)
+                whole, kept = make(*map(np.array, _same_batch(state))), np.flatnonzero(state[0])
+                rest = self.iterate(body, *_only_rows(kept, (whole, invariants)), at_most - done)
+                for x, y in zip(whole, rest):
+                    x[..., kept] = y
+                state = whole
                 break
         return state
+
+
+def _only_rows(rows: Array, nested: Invariants) -> Invariants:
+    return map_arrays(lambda x: x if x.shape[-1] == 1 else x.take(rows, -1), nested)
 
 
 def _same_batch(parts: Sequence[Array]) -> Sequence[Array]:

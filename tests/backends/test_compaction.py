@@ -1,4 +1,4 @@
-"""Rows that the CPU kernel sets aside and resumes get the results that they get alone."""
+"""Rows that a CPU backend sets aside and resumes get the results that they get alone."""
 
 import platform
 import shutil
@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from ee_control import Controller, Kinematics
-from ee_control.backends import fused
+from ee_control.backends import eager, fused
 from ee_control.backends.base import JointBuffers
 from ee_control.program.fields import Field
 from tests.support import robots
@@ -67,6 +67,23 @@ def test_every_row_is_finished_and_stored_in_its_own_place(compiler, dtype):
             outputs = compiled({"at_most": at_most})(q)
             assert torch.equal(outputs["sum"][:, 0], q[:, 0].clamp(max=at_most) + 100 * q[:, 1])
             assert torch.equal(outputs["ran_out"], q[:, 0] > at_most)
+
+
+def test_numpy_and_torch_drop_finished_rows_and_keep_their_results():
+    kernel = eager.compile_program(Counter(), torch.device("cpu"), torch.float32)({"at_most": 30})
+    for rows in (200, eager._MOST_NUMPY_ROWS + 1):
+        q = ends_and_labels(rows, 0.3, torch.float32)
+        outputs = kernel(q)
+        assert torch.equal(outputs["sum"][:, 0], q[:, 0].clamp(max=30) + 100 * q[:, 1])
+        assert torch.equal(outputs["ran_out"], q[:, 0] > 30)
+        assert outputs["sum"][:, 1].median() == 2
+
+
+def test_numpy_and_torch_give_the_same_targets(panda):
+    rows = eager._MOST_NUMPY_ROWS + 1
+    q, delta = robots.near_rest(rows), robots.full_size_deltas(rows)
+    step = Controller(panda, "torch").step
+    assert (step(q, delta)[1:] - step(q[1:], delta[1:])).abs().max() < 1e-4
 
 
 def test_a_slow_row_does_not_hold_the_others_of_its_vector():
