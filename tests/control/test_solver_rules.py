@@ -12,6 +12,7 @@ from torch.nn.functional import normalize
 
 from benchmarks.reference import Reference, as_array, landed
 from ee_control import Chain, Controller, Kinematics
+from ee_control.backends import numpy_arrays, torch_arrays
 from ee_control.backends.torch_arrays import arrays_on
 from ee_control.control.solver import levenberg_marquardt
 from ee_control.program.arrays import map_arrays
@@ -24,7 +25,9 @@ def distance(solution):
 
 @pytest.fixture
 def iterations(monkeypatch):
-    """The state before and after each iteration of the torch backend, for under 128 rows."""
+    """The state before and after each iteration of the torch backend, finished rows included."""
+    for module in (numpy_arrays, torch_arrays):
+        monkeypatch.setattr(module, "_FEW_ROWS", math.inf)
     seen, real = [], levenberg_marquardt._Solver._iteration
 
     def noted(solver, at, fixed):
