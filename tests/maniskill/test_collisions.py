@@ -88,7 +88,8 @@ def test_the_robot_presses_neither_on_the_table_nor_on_itself(make_one, mode):
     env, peaks = make_one(mode), []
     assert peak_force(env, random_and_held_actions(0)) > 100
     arm_of(env).configure(**STATIC)
-    for seed in range(SEEDS):
+    # In the last two, the outstretched arm is asked for a long move just above the table.
+    for seed in (*range(SEEDS), 20, 42):
         env.reset(seed=seed)
         peaks.append(peak_force(env, random_and_held_actions(seed)))
     assert max(peaks) < 10

@@ -87,6 +87,9 @@ class Drives(NamedTuple):
     most_retreat_m: float = 0.0
     """A blocked link that has drifted into the margin is asked this far back out. Otherwise each
     step would start from the last one's error, until the link touches."""
+    most_blocked_rad: float = math.inf
+    """The longest blocked move at 20 Hz. Such a way passes close by, and in a long move the light
+    joints outrun the heavy ones."""
 
 
 class Start(NamedTuple):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -50,9 +51,14 @@ STATIC = "static"
 OTHER_JOINTS = "other_joints"
 """What an export is given: the positions of the last joints, which only collisions read."""
 LAGGING_DRIVES = Drives(
-    margin_per_square_rad=0.07, most_added_margin=0.035, braking=0.035, most_retreat_m=0.01
+    margin_per_square_rad=0.07,
+    most_added_margin=0.035,
+    braking=0.035,
+    most_retreat_m=0.01,
+    most_blocked_rad=0.25,
 )
 """For the modes. Chosen on the Panda with ManiSkill's gains, under random and held actions."""
+_DRIVES_RATE_HZ = 20.0
 
 
 @dataclass(frozen=True)
@@ -382,4 +388,10 @@ class Avoidance(Clearance):
             (q, move.q_locked, move.target),
             row[_CHECKS],
         )
+        if (most_rad := self.drives.most_blocked_rad) < math.inf:
+            # A shorter step strays less before it is corrected, and may need the lead to brake.
+            share = xp.minimum(row.period_s * _DRIVES_RATE_HZ, 1.0)
+            excess = xp.maximum(xp.largest(xp.abs(target - q)) * share * (1.0 / most_rad), 1.0)
+            is_cut = is_blocked & xp.less(xp.constant(1.0), excess)
+            target = xp.where(is_cut, q + (target - q) / excess, target)
         return move._replace(target=target, is_blocked=is_blocked)
