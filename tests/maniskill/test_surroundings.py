@@ -166,8 +166,11 @@ def test_the_hand_goes_through_the_hole_of_a_concave_actor(make_one, tmp_path):
     builder.build_static("ring")
     arm_of(env).configure(obstacles="static")
     assert settled_heights(env, 20) < 0.02
-    assert peak_force(env, torch.tensor([1, 0, -0.2, 0, 0, 0, 1]).expand(20, 7), "ring") == 0
-    assert arm_of(env).diagnostics.nearest_pair[0][0] == "ring"
+    nearest = set()
+    for action in torch.tensor([1, 0, -0.2, 0, 0, 0, 1]).expand(20, 1, 7):
+        assert peak_force(env, action, "ring") == 0
+        nearest.add(arm_of(env).diagnostics.nearest_pair[0][0])
+    assert nearest == {"ring", "table-workspace"} and 0.06 < env.agent.tcp.pose.p[0, 0] < 0.15
 
 
 @slow
