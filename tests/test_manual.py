@@ -80,6 +80,7 @@ def test_the_readme_lists_every_page():
     assert all(f"(docs/{page.name})" in PAGES[0].read_text(encoding="utf-8") for page in MANUAL)
 
 
+@slow  # CI installs MkDocs after the quick tests.
 def test_the_site_has_the_generated_reference(tmp_path):
     pytest.importorskip("mkdocstrings")
     build = [sys.executable, "-m", "mkdocs", "build", "--strict", "--site-dir", tmp_path]
@@ -88,7 +89,7 @@ def test_the_site_has_the_generated_reference(tmp_path):
     for module in (ee_control, plugin):
         for name in module.__all__:
             assert f'id="{module.__name__}.{name}"' in page
-    for generated in ("Applies to", "collision_margin", "--policies MODULE"):
+    for generated in ("Applies to", "collision_margin", "--policies FILE"):
         assert generated in page
 
 
