@@ -6,7 +6,6 @@ import math
 import numbers
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import lru_cache
 from typing import Any, Callable, Union
 
 import numpy as np
@@ -14,8 +13,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ee_control.backends.base import Compiled, working_eps
-from ee_control.backends.chooser import check_backend_name, choose
+from ee_control.backends.base import working_eps
+from ee_control.backends.chooser import check_backend_name, compiled_for
 from ee_control.control.parameters import OR_PER_JOINT, UNREADABLE, Use, by_joint, read_per_joint
 from ee_control.control.problem import WEIGHT_FOR_WHOLE_POSES, Arm
 from ee_control.control.settings import settings_for
@@ -126,7 +125,7 @@ def solve_ik(
 def _solver(spec: Spec, backend: str, placement: Placement) -> _Solve:
     """As ``Controller.solve``. Under the collision settings, only a clear answer has converged."""
     program, values = StepProgram.of(spec, "solution", working_eps(placement.dtype))
-    compiled = _compiled(program, backend, placement.device, placement.dtype)
+    compiled = compiled_for((program,), backend, placement.device, placement.dtype)[0]
     pose = Argument("pose", (*spec.arm.chain._tip_axis, 7), "a position, then a wxyz quaternion")
     call = Call(compiled, program, values, placement, joints_argument(spec.arm.chain), pose)
 
@@ -138,13 +137,6 @@ def _solver(spec: Spec, backend: str, placement: Placement) -> _Solve:
         return solution_from(found, values)
 
     return solve
-
-
-@lru_cache(maxsize=16)
-def _compiled(
-    program: StepProgram, backend: str, device: torch.device, dtype: torch.dtype
-) -> Compiled:
-    return choose(backend, [program], device, dtype)[1][0]
 
 
 def _narrowed(chain: Chain, lower: Limit | None, upper: Limit | None) -> Chain:

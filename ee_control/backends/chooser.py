@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import warnings
 from collections.abc import Sequence
-from functools import partial
+from functools import lru_cache, partial
 
 import torch
 
@@ -80,6 +80,14 @@ def choose(
             compiled[search] = with_implicit_gradient(search, compiled[search], linear)
         return name, [gathering(program, compiled[program]) for program in programs]
     raise BackendError("\n".join(passed_over)) from cause
+
+
+@lru_cache(maxsize=32)
+def compiled_for(
+    programs: tuple[Program, ...], backend: str, device: torch.device, dtype: torch.dtype
+) -> list[Compiled]:
+    """What ``choose`` compiles, kept for functions that have no object to keep it in."""
+    return choose(backend, programs, device, dtype)[1]
 
 
 def _compile(

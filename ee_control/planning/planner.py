@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ee_control.backends.base import Compiled, working_eps
+from ee_control.backends.chooser import compiled_for
 from ee_control.control.parameters import (
     POSITIVE,
     POSITIVE_OR_INFINITE,
@@ -23,7 +24,7 @@ from ee_control.control.term import Spec
 from ee_control.errors import InputError
 from ee_control.ik import ITERATIONS, random_starts
 from ee_control.planning import timing
-from ee_control.planning.programs import EdgeProgram, PlaceProgram, RowKernel, compiled_for
+from ee_control.planning.programs import EdgeProgram, PlaceProgram, RowKernel
 from ee_control.planning.search import lengths, search
 from ee_control.planning.shortcuts import shortened
 from ee_control.program.fields import Numbers, Program

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -11,7 +10,6 @@ import torch
 from torch import Tensor
 
 from ee_control.backends.base import Compiled, Outputs
-from ee_control.backends.chooser import choose
 from ee_control.control.problem import Arm, plain_problem
 from ee_control.control.term import Spec, Stage, Terms, build
 from ee_control.control.terms.collisions import MARGIN, NUMBERS, WORLD
@@ -95,13 +93,6 @@ class EdgeProgram(PlaceProgram):
             return {"is_clear": xp.is_clear(*arguments)}
 
         return edge
-
-
-@lru_cache(maxsize=16)
-def compiled_for(
-    programs: tuple[Program, ...], backend: str, device: torch.device, dtype: torch.dtype
-) -> list[Compiled]:
-    return choose(backend, programs, device, dtype)[1]
 
 
 class RowKernel:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ee_control.backends.base import Outputs, working_eps
+from ee_control.backends.chooser import compiled_for
 from ee_control.control.parameters import Use
 from ee_control.control.presets import ACCURATE
 from ee_control.control.settings import PRESET, Settings
@@ -23,7 +24,7 @@ from ee_control.maniskill.arm.position import PositionArm
 from ee_control.maniskill.simulator.buffers import DTYPE
 from ee_control.mechanics.kinematics import Model
 from ee_control.planning.planner import Plan, Planner
-from ee_control.planning.programs import EdgeProgram, PlaceProgram, RowKernel, compiled_for
+from ee_control.planning.programs import EdgeProgram, PlaceProgram, RowKernel
 from ee_control.program.arrays import Arrays
 from ee_control.program.fields import Field, RowFunction, Values
 from ee_control.program.per_env import PerEnv
